@@ -1,0 +1,60 @@
+"""Picks the subcommand. Each imports its heavy parts only when it runs, so `--help` is instant."""
+
+import argparse
+import os
+import sys
+from importlib.metadata import version
+
+from ..core.errors import FatalError, printable
+from . import render, serve
+from .options import read_environment
+
+_COMMANDS = {"serve": serve, "render": render}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="tokenside", description="vLLM's exact token IDs, on a CPU, over gRPC."
+    )
+    parser.add_argument("--version", action="version", version=version("tokenside"))
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in _COMMANDS.items():
+        command.add_flags(
+            subparsers.add_parser(
+                name,
+                help=command.SUMMARY,
+                usage=f"tokenside {name} {command.USAGE}",
+                description=command.DESCRIPTION,
+                formatter_class=argparse.RawDescriptionHelpFormatter,
+                allow_abbrev=False,  # A prefix of one of our flags may be a whole one of vLLM's.
+            )
+        )
+    args, rest = parser.parse_known_args([_dashed(arg) for arg in sys.argv[1:]])
+    command, subparser = _COMMANDS[args.command], subparsers.choices[args.command]
+    if command.USAGE.startswith("MODEL") and not rest:
+        subparser.error("MODEL is missing: give a hub name or a folder")
+    if "vLLM's flags" not in command.USAGE and rest:
+        subparser.error(f"unrecognized arguments: {' '.join(rest)}")
+    try:
+        read_environment(subparser, args)
+        sys.exit(command.run(args, rest))
+    except FatalError as error:
+        lines = [printable(line) for line in str(error).split("\n")]
+        sys.exit("tokenside: " + "\n  ".join(lines))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As under `| head`. Python would complain again while exiting.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _dashed(arg: str) -> str:
+    """vLLM takes `--api_key` for `--api-key`."""
+    if not arg.startswith("--") or "." in arg.partition("=")[0]:
+        return arg
+    flag, equals, value = arg.partition("=")
+    return flag.replace("_", "-") + equals + value
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""`tokenside serve`: the render sidecar."""
+
+import argparse
+
+from ..core.cpus import usable_cpus
+from ..core.logs import configure_logs
+from ..core.settings import Limits, LogSettings, QueueSettings, RenderSettings
+from .options import Group, add_server_flags, bounded, pick, server_settings
+
+SUMMARY = "run the render sidecar"
+USAGE = "MODEL [flags] [vLLM's flags]"
+DESCRIPTION = """\
+Turns chat and completion requests into the token IDs that a vLLM engine would make of them.
+MODEL is a hub name or a folder. Paste the engine's own flags after it (--served-model-name,
+--chat-template, --enable-auto-tool-choice, --tool-call-parser, --lora-modules...): those that
+affect rendering are honoured or refused, and the others are listed in the log.
+Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
+_MAX_DEFAULT_WORKERS = 8
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    count, size = bounded(int, 1), bounded(float, 0.001)
+    add = Group(parser, "rendering", RenderSettings).add
+    add("--workers", "N", "processes (default: the usable CPUs, at most 8)", type=count)
+    add("--no-fast-paths", None, "render everything with stock vLLM")
+    add("--hash-model", "NAME", "the engine's MODEL, if it differs: image hashes cover it")
+    add(
+        "--default-mm-payload",
+        "{tensors,metadata,none}",
+        "for HTTP requests with no mm_payload",
+        choices=("tensors", "metadata", "none"),
+    )
+    add("--cache-mb", "MIB", "one budget for all workers' caches", type=bounded(float, 0))
+
+    add = Group(parser, "limits on a request", Limits).add
+    add("--max-json-depth", "N", "levels of nesting", type=count)
+    add("--max-messages", "N", "messages in a chat", type=count)
+    add("--max-image-pixels", "N", "pixels in an image", type=count)
+    add("--max-media-mb", "MIB", "bytes downloaded from its media URLs", type=size)
+    add("--media-timeout", "SECONDS", "time for a download", type=size)
+    add(
+        "--allow-private-media-hosts",
+        "HOST",
+        "hosts that media URLs may name although their addresses are not public",
+        nargs="+",
+        action="extend",
+        type=lambda host: host.lower().strip("[]"),
+    )
+
+    add = Group(parser, "load", QueueSettings).add
+    add("--max-queue", "N", "requests that may wait for a worker", type=count)
+    add("--max-queue-mb", "MIB", "bytes of requests that may be held", type=size)
+    add("--render-timeout", "SECONDS", "then the render ends, with its worker", type=size)
+    add("--audit-every", "N", "check one request in N against stock vLLM", type=bounded(int, 0))
+    add_server_flags(parser, grpc="127.0.0.1:50051", http="127.0.0.1:8000")
+
+
+def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
+    logs = pick(LogSettings, args)
+    configure_logs(logs)
+    listeners = server_settings(args)
+    settings = pick(
+        RenderSettings,
+        args,
+        vllm_args=tuple(vllm_args),
+        workers=args.workers or min(usable_cpus(), _MAX_DEFAULT_WORKERS),
+        fast_paths=not args.no_fast_paths,
+        limits=pick(Limits, args),
+        logs=logs,
+    )
+    import uvloop
+
+    from ..sidecar.service import serve
+
+    uvloop.run(serve(listeners, settings, pick(QueueSettings, args)))
+    return 0

@@ -1,0 +1,97 @@
+"""Clients of the render sidecar."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+from tokenside.v1 import render_pb2 as pb
+from tokenside.v1.prompt_pb2 import RenderedPrompt
+from tokenside.v1.render_pb2_grpc import RenderServiceStub
+from tokenside.v1.request_pb2 import Chat, Completion
+
+from .connection import Async, Blocking, call_errors
+
+Body = Mapping[str, Any] | bytes
+"""An OpenAI-style request: a dict, or its JSON."""
+
+
+class RenderClient(Blocking):
+    """`options` are the fields of `RenderOptions`, such as `return_text=True`."""
+
+    @cached_property
+    def _stub(self) -> RenderServiceStub:
+        return RenderServiceStub(self.channel)
+
+    def chat(self, request: Body | Chat, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return self._stub.RenderChat(_chat(request, options), **self._how).prompt
+
+    def completion(self, request: Body | Completion, **options: Any) -> list[RenderedPrompt]:
+        with call_errors():
+            reply = self._stub.RenderCompletion(_completion(request, options), **self._how)
+        return list(reply.prompts)
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
+        with call_errors():
+            return self._stub.Tokenize(request, **self._how).token_ids[:]
+
+    def detokenize(self, ids: Iterable[int], *, pieces: bool = False) -> pb.DetokenizeResponse:
+        request = pb.DetokenizeRequest(token_ids=ids, return_pieces=pieces)
+        with call_errors():
+            return self._stub.Detokenize(request, **self._how)
+
+    def model_info(self) -> pb.GetModelInfoResponse:
+        with call_errors():
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how)
+
+
+class AsyncRenderClient(Async):
+    """`RenderClient` for asyncio."""
+
+    @cached_property
+    def _stub(self) -> Any:
+        return RenderServiceStub(self.channel)
+
+    async def chat(self, request: Body | Chat, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return (await self._stub.RenderChat(_chat(request, options), **self._how)).prompt
+
+    async def completion(self, request: Body | Completion, **options: Any) -> list[RenderedPrompt]:
+        with call_errors():
+            reply = await self._stub.RenderCompletion(_completion(request, options), **self._how)
+        return list(reply.prompts)
+
+    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
+        with call_errors():
+            return (await self._stub.Tokenize(request, **self._how)).token_ids[:]
+
+    async def detokenize(
+        self, ids: Iterable[int], *, pieces: bool = False
+    ) -> pb.DetokenizeResponse:
+        request = pb.DetokenizeRequest(token_ids=ids, return_pieces=pieces)
+        with call_errors():
+            return await self._stub.Detokenize(request, **self._how)
+
+    async def model_info(self) -> pb.GetModelInfoResponse:
+        with call_errors():
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how)
+
+
+def _chat(request: Body | Chat, options: dict[str, Any]) -> pb.RenderChatRequest:
+    if isinstance(request, Chat):
+        return pb.RenderChatRequest(chat=request, options=pb.RenderOptions(**options))
+    return pb.RenderChatRequest(openai_json=_json(request), options=pb.RenderOptions(**options))
+
+
+def _completion(request: Body | Completion, options: dict[str, Any]) -> pb.RenderCompletionRequest:
+    how = pb.RenderOptions(**options)
+    if isinstance(request, Completion):
+        return pb.RenderCompletionRequest(completion=request, options=how)
+    return pb.RenderCompletionRequest(openai_json=_json(request), options=how)
+
+
+def _json(body: Body) -> bytes:
+    return body if isinstance(body, bytes) else json.dumps(body).encode()

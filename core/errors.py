@@ -1,0 +1,76 @@
+"""Errors that reach a caller or an operator."""
+
+from enum import Enum
+
+_MESSAGE_CHARS = 600  # gRPC trailers hold 8 KB, and carry a message twice, once percent-encoded.
+_FIELD_CHARS = 100
+
+
+class Reason(Enum):
+    """Why a request failed. The name goes into `ErrorInfo.reason`."""
+
+    INVALID_REQUEST = "INVALID_ARGUMENT", 400
+    UNRENDERABLE = "INVALID_ARGUMENT", 400
+    LIMIT_EXCEEDED = "INVALID_ARGUMENT", 400
+    MEDIA_REFUSED = "INVALID_ARGUMENT", 400
+    MEDIA_FETCH_FAILED = "FAILED_PRECONDITION", 422
+    MODEL_NOT_FOUND = "NOT_FOUND", 404
+    ROUTE_NOT_FOUND = "UNIMPLEMENTED", 404
+    BAD_API_KEY = "UNAUTHENTICATED", 401
+    BODY_TOO_LARGE = "RESOURCE_EXHAUSTED", 413
+    OVERLOADED = "RESOURCE_EXHAUSTED", 429
+    RENDER_TIMEOUT = "DEADLINE_EXCEEDED", 504
+    NOT_READY = "UNAVAILABLE", 503
+    WORKER_LOST = "UNAVAILABLE", 503
+    INTERNAL = "INTERNAL", 500
+
+    code: str
+    status: int
+
+    def __new__(cls, code: str, status: int) -> "Reason":
+        reason = object.__new__(cls)
+        reason._value_ = len(cls.__members__)  # Equal values would make the reasons aliases.
+        reason.code, reason.status = code, status
+        return reason
+
+
+class RequestError(Exception):
+    """One request failed, and the server goes on.
+
+    `status` and `kind` override the HTTP status and error type, to repeat those of vLLM.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        field: str | None = None,
+        reason: Reason = Reason.INVALID_REQUEST,
+        *,
+        status: int | None = None,
+        kind: str | None = None,
+    ) -> None:
+        self.message = shorten(message, _MESSAGE_CHARS)
+        self.field = field and shorten(field, _FIELD_CHARS)
+        self.reason = reason
+        self.status = status or reason.status
+        self.kind = kind
+        super().__init__(self.message)
+
+
+class FatalError(Exception):
+    """The command cannot start or go on. Its message is printed with no traceback."""
+
+
+def shorten(text: str, size: int) -> str:
+    """At most about `size` bytes of valid UTF-8. The end stays: it often gives the way out."""
+    data = text.encode(errors="backslashreplace")
+    if len(data) > size:
+        data = data[: size * 2 // 3] + b" [...] " + data[-size // 3 :]
+    return data.decode(errors="ignore")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters escaped, so that it cannot act on a terminal or a log."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,99 @@
+"""Reading and writing JSON with the results of Python's own module, which vLLM uses, but faster."""
+
+import gc
+import json
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import orjson
+
+from .errors import Reason, RequestError
+from .requests import Json
+from .settings import Limits
+
+SURROGATE_MESSAGE = (
+    "The request holds half of a surrogate pair (an escape from \\ud800 to \\udfff on its own), "
+    "which is not text. Cut strings between characters, not between UTF-16 units."
+)
+_COUNT_FIRST_BYTES = 1 << 20
+
+
+class _Skipped(msgspec.Struct, gc=False):
+    pass
+
+
+class _Outline(msgspec.Struct):
+    messages: list[_Skipped] = []
+
+
+# Not orjson, which turns integers above 64 bits into floats.
+_decode = msgspec.json.Decoder().decode
+_decode_outline = msgspec.json.Decoder(_Outline).decode
+
+
+def read_body(text: bytes, limits: Limits) -> Json:
+    """A request's body, within the limits."""
+    if len(text) > _COUNT_FIRST_BYTES and text.count(b"{") > limits.max_messages:
+        # Counting messages without building them refuses a body of millions in milliseconds.
+        with suppress(ValueError, RecursionError):  # The full parse below names the fault.
+            check_message_count(len(_decode_outline(text).messages), limits)
+    body = read_object(text, "body", limits)
+    if isinstance(messages := body.get("messages"), list):
+        check_message_count(len(messages), limits)
+    return body
+
+
+def read_object(text: bytes | str, field: str, limits: Limits) -> Json:
+    try:
+        value = _parse(text)
+    except RecursionError:
+        raise _too_deep(field, limits) from None
+    except UnicodeEncodeError:
+        raise RequestError(SURROGATE_MESSAGE, field) from None
+    except ValueError as error:
+        raise RequestError(f"{field} is not valid JSON: {error}", field) from None
+    if not isinstance(value, dict):
+        raise RequestError(f"{field} must be a JSON object, not {type(value).__name__}", field)
+    level = [value]
+    for _ in range(limits.max_json_depth + 1):
+        # The items of all the lists and dicts of one level, gathered in C.
+        if not (level := gc.get_referents(*level)):
+            return value
+    raise _too_deep(field, limits)
+
+
+def check_message_count(count: int, limits: Limits) -> None:
+    if count > limits.max_messages:
+        raise RequestError(
+            f"messages has {count} entries, and the limit is {limits.max_messages}. "
+            "Send fewer, or raise --max-messages.",
+            "messages",
+            Reason.LIMIT_EXCEEDED,
+        )
+
+
+def write(value: object) -> bytes:
+    try:
+        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError:  # An integer above 64 bits.
+        return json.dumps(value, separators=(",", ":"), default=lambda ids: ids.tolist()).encode()
+
+
+def _parse(text: bytes | str) -> Any:
+    try:
+        return _decode(text)
+    except ValueError:
+        # Python's parser also takes NaN, a byte order mark, UTF-16 and lone surrogates.
+        value = json.loads(text)
+        json.dumps(value, ensure_ascii=False).encode()
+        return value
+
+
+def _too_deep(field: str, limits: Limits) -> RequestError:
+    return RequestError(
+        f"{field} is nested more than {limits.max_json_depth} levels deep. "
+        "Flatten it, or raise --max-json-depth.",
+        field,
+        Reason.LIMIT_EXCEEDED,
+    )

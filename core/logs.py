@@ -1,0 +1,52 @@
+"""Log lines, as text or JSON, on standard error."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from .errors import printable
+from .settings import LogSettings
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={value}" for key, value in vars(record).get("fields", {}).items())
+        time = self.formatTime(record, "%H:%M:%S")
+        return f"{time} {record.levelname:<7} {printable(record.message + fields)}"
+
+    def formatException(self, ei: "logging._SysExcInfoType") -> str:
+        lines = super().formatException(ei).split("\n")
+        return "\n".join(f"    {printable(line)}" for line in lines)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **vars(record).get("fields", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logs(settings: LogSettings) -> None:
+    """Pass `extra={"fields": {...}}` to a logger to add named values to a line."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    others = logging.INFO if level == logging.DEBUG else max(level, logging.WARNING)
+    logging.basicConfig(handlers=[handler], level=others, force=True)
+    logging.getLogger("tokenside").setLevel(level)
+    logging.captureWarnings(True)
+
+
+def silence_libraries(settings: LogSettings) -> None:
+    """Call before the first request: vLLM's warnings about a request quote its text."""
+    if settings.log_level != "debug":
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(logging.Filter("tokenside"))
+        logging.getLogger("transformers").setLevel(logging.CRITICAL)

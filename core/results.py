@@ -1,0 +1,78 @@
+"""What rendering gives back."""
+
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import msgspec
+
+from .requests import Json
+
+FAST_PATHS = ("inline", "tokenizer", "reply", "image_layout")
+
+
+class Span(TypedDict):
+    offset: int
+    length: int
+    is_embed: list[bool] | None
+
+
+class Features(TypedDict):
+    """A prompt's media by modality, as in vLLM's HTTP reply. Tensors are in base64."""
+
+    mm_hashes: dict[str, list[str]]
+    mm_placeholders: dict[str, list[Span]]
+    kwargs_data: dict[str, list[str | None]] | None
+    mm_metadata: dict[str, list[str | None]] | None
+
+
+@dataclass(slots=True)
+class Rendered:
+    """One prompt."""
+
+    token_ids: bytes
+    """Little-endian 32-bit IDs, which is both what fastokens makes and what protobuf sends."""
+    features: Features | None
+    generation: Json | None
+    """The other keys of vLLM's reply, if they were asked for."""
+    model: str | None = None
+    cache_salt: str | None = None
+    text: str = ""
+    set_by_client: list[str] = field(default_factory=list)
+    sources: list[bytes] = field(default_factory=list)
+    """The images' files, in the order of their hashes, if they were asked for."""
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
+
+
+class Report(msgspec.Struct, array_like=True, gc=False):
+    """How one request was rendered, for the metrics."""
+
+    tokens: int = 0
+    seconds: dict[str, float] = {}
+    fast_paths: list[str] = []
+    fallbacks: list[tuple[str, str]] = []
+    """Each fast path that stepped aside, and why."""
+    caches: list[tuple[str, int, int]] = []
+    """A cache's name, hits and misses."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    vocabulary: str
+    template: str
+    hash_model: str
+    processor: str
+    dtype: str
+
+
+@dataclass(slots=True)
+class ModelInfo:
+    model: str
+    served_names: list[str]
+    loras: dict[str, str]
+    max_model_len: int
+    modalities: list[str]
+    vllm_version: str
+    fingerprint: Fingerprint
+    paths_off: dict[str, str] = field(default_factory=dict)
+    """The fast paths that are off, each with its reason."""

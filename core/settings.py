@@ -1,0 +1,77 @@
+"""Tokenside's own settings. vLLM's flags stay unparsed until vLLM's parser sees them."""
+
+from dataclasses import dataclass, field
+
+from .address import Address
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class LogSettings:
+    log_level: str = "info"
+    log_format: str = "text"
+
+
+@dataclass(frozen=True, slots=True)
+class ServerSettings:
+    """What every server takes."""
+
+    grpc: tuple[Address, ...] = ()
+    http: Address | None = None
+    admin: Address | None = None
+    socket_mode: int = 0o660
+    max_body_mb: float = 32
+    max_connection_age: float = 0
+    drain_delay: float = 0
+    drain_timeout: float = 20
+    api_key: tuple[str, ...] = field(default=(), repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    access_log: bool = False
+    otlp_traces_endpoint: str | None = None
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * MIB)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Bounds on one request."""
+
+    max_json_depth: int = 128
+    max_messages: int = 10_000
+    max_image_pixels: int = 178_956_970  # vLLM's own default.
+    max_media_mb: float = 64
+    media_timeout: float = 10
+    allow_private_media_hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RenderSettings:
+    """What the parent and its workers need."""
+
+    vllm_args: tuple[str, ...] = field(repr=False)
+    workers: int = 1
+    fast_paths: bool = True
+    hash_model: str | None = None
+    default_mm_payload: str = "tensors"
+    cache_mb: float = 512
+    limits: Limits = Limits()
+    logs: LogSettings = LogSettings()
+
+    @property
+    def worker_cache_bytes(self) -> int:
+        return int(self.cache_mb * MIB / self.workers)
+
+
+@dataclass(frozen=True, slots=True)
+class QueueSettings:
+    """How the front admits and watches work."""
+
+    max_queue: int = 256
+    max_queue_mb: float = 256
+    render_timeout: float = 30
+    audit_every: int = 0

@@ -1,0 +1,1 @@
+"""The generated messages and stubs of the `tokenside.v1` gRPC package."""

@@ -1,0 +1,1 @@
+"""All that touches vLLM, transformers or Pillow."""

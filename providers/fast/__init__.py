@@ -1,0 +1,1 @@
+"""The fast paths. Each gives the exact answer of the stock path, or steps aside."""

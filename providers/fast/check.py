@@ -1,0 +1,95 @@
+"""Holds the fast paths against the stock path: at start-up, and on sampled requests after."""
+
+from collections.abc import Set
+from dataclasses import replace
+
+from ...core.errors import RequestError
+from ...core.requests import RenderRequest
+from ...core.results import FAST_PATHS, Rendered
+from ..model import Model
+from ..run import Run
+from .samples import image_checks, text_checks
+
+Outcome = list[Rendered] | RequestError
+
+
+async def check_at_start(model: Model) -> dict[str, str]:
+    """The fast paths that must be off on this model, each with its reason."""
+    off = dict(model.info.paths_off)
+    if "inline" in off:
+        return off
+    tokenizer = model.stock.online_renderer.renderer.tokenizer
+    added = [] if "tokenizer" in off else list(tokenizer.get_added_vocab())
+    for request in text_checks(added):
+        for path in await paths_at_fault(model, request, set(FAST_PATHS) - set(off)):
+            off[path] = "it differed from the stock path in the start-up check"
+    if "inline" in off:
+        return dict.fromkeys(FAST_PATHS, off["inline"]) | off
+    if model.layout and (reason := await _check_images(model, set(FAST_PATHS) - set(off))):
+        off["image_layout"] = reason
+    return off
+
+
+async def _check_images(model: Model, paths: Set[str]) -> str | None:
+    assert model.layout
+    media = model.stock.model_config.multimodal_config
+    thorough = not model.layout.family.tested or bool(media.mm_processor_kwargs)
+    shown = 0
+    for request in image_checks(thorough, _most_images(model)):
+        run = Run(model.settings.limits, paths)
+        fast = await _outcome(model, request, run)
+        if not isinstance(fast, RequestError) and "image_layout" not in run.report.fast_paths:
+            return "this model's layout cannot be had without its processor"
+        if not _same(fast, await _outcome(model, request, Run(run.limits, frozenset()))):
+            return "it differed from the processor in the start-up check"
+        shown += not isinstance(fast, RequestError)
+    return None if shown > thorough else "the start-up check could not render its images"
+
+
+async def warm_up(model: Model, paths: Set[str]) -> None:
+    """Pays for first-use imports and compilation. A model may refuse any of these requests."""
+    requests = text_checks([])
+    if "image" in model.info.modalities:
+        requests += image_checks(False, 1) + image_checks(False, 1, "tensors")
+    for request in requests:
+        await _outcome(model, request, Run(model.settings.limits, paths))
+
+
+async def paths_at_fault(model: Model, request: RenderRequest, paths: Set[str]) -> list[str]:
+    """Empty if the request renders alike with `paths` and without."""
+    request = replace(request, want_generation=True, request_id="check")
+    downloads: dict[str, bytes] = {}
+
+    async def attempt(paths: Set[str]) -> Outcome:
+        return await _outcome(
+            model, request, Run(model.settings.limits, paths, downloads=downloads)
+        )
+
+    stock = await attempt(frozenset())
+    if _same(await attempt(paths), stock):
+        return []
+    if isinstance(stock, RequestError) and stock.message.startswith("Failed to load image"):
+        return []  # Damage that only a full decode finds: the one difference that is allowed.
+    if not _same(await attempt(frozenset()), stock):
+        return []  # The stock path differs from itself, as when a template prints the time.
+    for path in reversed(FAST_PATHS):
+        if path in paths and path != "inline" and _same(await attempt(paths - {path}), stock):
+            return [path]
+    return list(paths)
+
+
+def _most_images(model: Model) -> int:
+    return model.stock.online_renderer.renderer.mm_processor.info.allowed_mm_limits["image"]
+
+
+async def _outcome(model: Model, request: RenderRequest, run: Run) -> Outcome:
+    try:
+        return await model.render(replace(request, request_id="check"), run)
+    except RequestError as error:
+        return error
+
+
+def _same(one: Outcome, other: Outcome) -> bool:
+    if isinstance(one, RequestError) and isinstance(other, RequestError):
+        return one.status == other.status
+    return one == other

@@ -1,0 +1,90 @@
+"""The `image_layout` fast path: vLLM's hashing and prompt updates, without its pixel work."""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from vllm.multimodal.processing import ProcessorInputs
+from vllm.multimodal.processing.processor import MultiModalProcessingResult
+from vllm.renderers import BaseRenderer
+
+from ...core.errors import Reason, RequestError
+from ...core.requests import Json
+from ..run import Run, StepAside
+from .image_families import family_of
+from .image_header import decoded, is_pixelless
+
+# vLLM refuses a prompt over the context only after processing its images: gigabytes, at worst.
+_HOPELESS = 2
+
+
+class ImageLayout:
+    def __init__(self, stock: BaseRenderer) -> None:
+        processor = stock.mm_processor
+        if processor is None or not processor.info.allowed_mm_limits.get("image"):
+            raise StepAside("the model takes no images")
+        self.family = family_of(processor.info)
+        self._stock, self._processor = stock, processor
+        self._pixelless = copy.copy(stock)
+        self._pixelless.mm_processor = copy.copy(processor)
+        self._pixelless.mm_processor._cached_apply_hf_processor = self._without_pixels
+
+    def process(self, run: Run, prompt: list[int], media: Json, **kwargs: Any) -> Any:
+        """Takes the place of `BaseRenderer._process_multimodal`."""
+        images = media.get("image")
+        if isinstance(images, list) and any(map(is_pixelless, images)):
+            try:
+                return self._lay_out(run, prompt, media, kwargs)
+            except RequestError:
+                raise
+            except Exception as error:
+                reason = str(error) if isinstance(error, StepAside) else "processor"
+                run.stepped_aside("image_layout", reason)
+            media = media | {"image": [decoded(image) for image in images]}
+        return self._stock._process_multimodal(prompt, media, **kwargs)
+
+    def _lay_out(self, run: Run, prompt: list[int], media: Json, kwargs: Json) -> Any:
+        if len(media) > 1 or None in media["image"]:
+            raise StepAside("other_media")
+        for key, value in (kwargs["mm_processor_kwargs"] or {}).items():
+            if type(value) is not self.family.options.get(key) or (
+                type(value) is int and value < 1
+            ):
+                raise StepAside("options")
+        result = self._pixelless._process_multimodal(list(prompt), media, **kwargs)
+        self._refuse_hopeless(result)
+        if run.payload == "tensors" or (run.payload == "metadata" and not self.family.tested):
+            raise StepAside("tensors")
+        run.used("image_layout")
+        return result
+
+    def _refuse_hopeless(self, result: Json) -> None:
+        size = sum(span.length for span in result["mm_placeholders"]["image"])
+        limit = self._stock.model_config.max_model_len
+        if size > _HOPELESS * limit:
+            raise RequestError(
+                f"The images take {size} tokens, and the model's maximum context length is "
+                f"{limit}. Send fewer or smaller images.",
+                reason=Reason.LIMIT_EXCEEDED,
+            )
+
+    def _without_pixels(self, inputs: ProcessorInputs, _timing: object) -> Any:
+        processor, options = self._processor, inputs.hf_processor_mm_kwargs
+        images = inputs.mm_data_items["image"]
+        rows = [
+            self.family.metadata(processor.info, *images.get_image_size(index), options)
+            for index in range(len(images))
+        ]
+        columns = {key: torch.tensor([row[key] for row in rows]) for key in rows[0]}
+        if columns:
+            fields = processor._get_mm_fields_config(columns, options)
+            items = MultiModalKwargsItems.from_hf_inputs(columns, fields)
+        else:
+            items = MultiModalKwargsItems({"image": [MultiModalKwargsItem() for _ in rows]})
+        return MultiModalProcessingResult(
+            prompt_ids=processor._postprocess_prompt(inputs.prompt),
+            kwargs=items,
+            hashes=processor._get_mm_hashes(inputs),
+            prompt_updates=processor._get_mm_prompt_updates(inputs.mm_data_items, options, items),
+        )

@@ -1,0 +1,56 @@
+"""The requests on which the fast paths must equal the stock path before they are used."""
+
+import json
+from io import BytesIO
+
+import pybase64
+from PIL import Image
+
+from ...core.requests import Json, Payload, RenderRequest
+from ...core.samples import TEXT, text_samples
+
+_FEW_SIZES = [[(333, 90), (45, 61)]]
+# Tiny, thin, around common patch multiples, and over common caps; alone and several together,
+# since some models tile differently, or share one token budget, when there are several.
+_MANY_SIZES = [
+    [(1, 1)],
+    [(640, 481)],
+    [(3, 500)],
+    [(4300, 3100)],
+    [(1500, 97), (335, 673)],
+    [(1920, 1080), (448, 448), (1000, 2100), (57, 55)],
+]
+
+
+def text_checks(added_tokens: list[str]) -> list[RenderRequest]:
+    # Each added token beside spaces, letters and itself, since some strip or join their neighbours.
+    chosen = added_tokens if len(added_tokens) <= 60 else added_tokens[:30] + added_tokens[-30:]
+    marked = [f"a {token} b{token}{token}\n{token}c" for token in chosen]
+    bodies = [
+        *text_samples(),
+        *({"prompt": ["".join(marked[i::4]) or TEXT for i in range(4)]} for _ in ("cold", "warm")),
+        {"prompt": TEXT, "truncate_prompt_tokens": 9, "add_special_tokens": False},
+    ]
+    return [_request(body, "none") for body in bodies]
+
+
+def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[RenderRequest]:
+    requests = []
+    for sizes in _MANY_SIZES if thorough else _FEW_SIZES:
+        parts = [_image(size, index) for index, size in enumerate(sizes[:most])]
+        parts.insert(1, {"type": "text", "text": "What differs?"})
+        requests.append(_request({"messages": [{"role": "user", "content": parts}]}, payload))
+    return requests
+
+
+def _image(size: tuple[int, int], index: int) -> Json:
+    mode, kind = [("RGB", "jpeg"), ("RGBA", "png"), ("L", "jpeg"), ("RGB", "webp")][index]
+    file = BytesIO()
+    Image.linear_gradient("L").resize(size, Image.Resampling.NEAREST).convert(mode).save(file, kind)
+    url = f"data:image/{kind};base64,{pybase64.b64encode_as_string(file.getvalue())}"
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _request(body: Json, payload: Payload) -> RenderRequest:
+    api = "chat" if "messages" in body else "completion"
+    return RenderRequest(api, json.dumps(body).encode(), payload=payload, want_generation=True)

@@ -1,0 +1,62 @@
+"""The `tokenizer` fast path: fastokens, built from the loaded tokenizer's own definition."""
+
+import fastokens
+from transformers import TokenizersBackend
+from vllm.renderers import BaseRenderer, TokenizeParams
+from vllm.renderers.hf import BaseHfRenderer
+
+from ...core.results import Report
+from ..run import StepAside
+from .packed import PackedIds
+
+
+class FastTokenizer:
+    def __init__(self, renderer: BaseRenderer, cache_bytes: int) -> None:
+        """Raises `StepAside` if this tokenizer cannot be replaced."""
+        tokenizer = renderer.tokenizer
+        if not isinstance(tokenizer, TokenizersBackend):
+            raise StepAside(f"fastokens has no counterpart of {type(tokenizer).__name__}")
+        plain = (BaseRenderer._tokenize_prompt, BaseHfRenderer._tokenize_prompt)
+        if (
+            type(renderer)._tokenize_prompt not in plain
+            or type(tokenizer)._encode_plus is not TokenizersBackend._encode_plus
+        ):
+            raise StepAside("the model has tokenizing code of its own")
+        try:
+            self._native = fastokens.Tokenizer.from_json_str(tokenizer.backend_tokenizer.to_str())
+        except ValueError as error:
+            raise StepAside(f"fastokens cannot load this tokenizer: {error}") from error
+        self._native.no_truncation()
+        self._native.no_padding()
+        self._native.encode("a")  # Builds 50 MB of tables now, so that workers share them.
+        self._native.enable_segment_cache(cache_bytes)
+        self._split_special = bool(tokenizer.split_special_tokens)
+        self._cut_left = tokenizer.truncation_side == "left"
+        self._adds_tokens = tokenizer.num_special_tokens_to_add() > 0
+        self._hits = self._misses = 0
+
+    def encode(self, text: str, params: TokenizeParams, report: Report) -> PackedIds:
+        if params.return_token_offsets:
+            raise StepAside("offsets")
+        truncating = params.truncate_prompt_tokens is not None
+        if truncating and params.needs_detokenization:
+            raise StepAside("echo")
+        special = params.add_special_tokens
+        try:
+            data, _ = self._native.encode_batch_flat([text], special, self._split_special)
+        except ValueError:  # Such as a byte that has no token, which the stock tokenizer drops.
+            raise StepAside("text") from None
+        self._count(report)
+        limit = params.get_encode_kwargs().get("max_length")
+        if limit is not None and len(data) > 4 * limit:
+            # Without `truncating`, the limit is one past the context, and vLLM refuses next.
+            if truncating and (limit == 0 or (special and self._adds_tokens)):
+                raise StepAside("truncation")  # The stock tokenizer cuts between BOS and the text.
+            data = data[-4 * limit :] if self._cut_left else data[: 4 * limit]
+        return PackedIds(data)
+
+    def _count(self, report: Report) -> None:
+        if stats := self._native.segment_cache_stats():
+            hits, misses = stats["hits"], stats["misses"]
+            report.caches.append(("segments", hits - self._hits, misses - self._misses))
+            self._hits, self._misses = hits, misses

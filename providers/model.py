@@ -1,0 +1,170 @@
+"""A loaded model that renders requests: the fast paths, with the stock path behind them."""
+
+import copy
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from pydantic import ValidationError
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import VLLMClientError
+from vllm.renderers.chat_utils import has_non_text_content
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from ..core.errors import RequestError
+from ..core.json_text import read_body
+from ..core.requests import Json, RenderRequest
+from ..core.results import FAST_PATHS, Rendered
+from ..core.settings import RenderSettings
+from . import refusals, stock
+from .describe import describe
+from .fast.image_layout import ImageLayout
+from .fast.packed import PackedIds, pack
+from .fast.renderer import fast_twin
+from .fast.reply import render_directly
+from .fast.tokenizer import FastTokenizer
+from .flags import parse_render_flags
+from .media import embed_media
+from .run import CURRENT, Run, StepAside
+from .sampling import set_by_client
+from .text import TextCodec
+
+_SCHEMAS = {"chat": ChatCompletionRequest, "completion": CompletionRequest}
+
+
+class Model:
+    def __init__(self, settings: RenderSettings, begin: Callable[[str], None]) -> None:
+        """Loads the model, and tells `begin` of each step. Starts no thread, so may be forked."""
+        self.settings = settings
+        begin("reading vLLM's flags")
+        flags = parse_render_flags(settings.vllm_args)
+
+        begin("loading the configuration")
+        config = stock.load_config(flags, settings.worker_cache_bytes // 2)
+        hash_model = settings.hash_model or config.model_config.model
+
+        begin("loading the tokenizer, template and processor")
+        renderer = stock.load_renderer(config, hash_model)
+        self.stock = stock.build_serving(flags, renderer)
+        self.info = describe(self.stock, hash_model)
+        self._reads_urls = is_mistral_tokenizer(renderer.tokenizer)
+
+        tokenizer = self.layout = None
+        if settings.fast_paths:
+            begin("building the fast paths")
+            cache_bytes = settings.worker_cache_bytes // 2
+            tokenizer = self._build("tokenizer", lambda: FastTokenizer(renderer, cache_bytes))
+            self.layout = self._build("image_layout", lambda: ImageLayout(renderer))
+        else:
+            self.info.paths_off = dict.fromkeys(FAST_PATHS, "--no-fast-paths")
+        self._fast = copy.copy(self.stock)
+        self._fast.online_renderer = copy.copy(self.stock.online_renderer)
+        self._fast.online_renderer.renderer = fast_twin(renderer, tokenizer, self.layout)
+        self.codec = TextCodec(self.stock, self._fast, flags.max_tokenize_tokens)
+
+    def _build(self, path: str, build: Callable[[], Any]) -> Any:
+        try:
+            return build()
+        except StepAside as reason:
+            self.info.paths_off[path] = str(reason)
+            return None
+
+    async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
+        """Raises only `RequestError`."""
+        CURRENT.set(run)
+        run.inline = request.inline
+        try:
+            if "inline" in run.paths:
+                try:
+                    return await self._render(request, run)
+                except (RequestError, VLLMClientError):
+                    raise
+                except StepAside as reason:
+                    run.stepped_aside("reply", str(reason))
+                except Exception:  # The request's fault or a fast path's: the stock path tells.
+                    run.stepped_aside("inline", "error")
+            run.paths = frozenset()
+            run.report.fast_paths.clear()
+            return await self._render(request, run)
+        except Exception as error:
+            raise refusals.from_exception(error) from error
+
+    async def _render(self, request: RenderRequest, run: Run) -> list[Rendered]:
+        start = perf_counter()
+        body = self._body(request)
+        run.has_media = has_non_text_content(body.get("messages"))
+        run.images = []
+        if run.has_media and self._reads_urls and "image" in self.info.modalities:
+            await embed_media(body, self.stock.model_config)
+        try:
+            parsed = _SCHEMAS[request.api].model_validate(body, from_attributes=True)
+        except ValidationError as error:
+            raise refusals.from_validation(error) from None
+        run.payload = request.payload or parsed.mm_payload
+        run.report.seconds["parse"] = perf_counter() - start
+
+        serving = self.stock
+        if "inline" in run.paths:
+            serving = self._fast
+            run.used("inline")
+        if "reply" in run.paths:
+            results = await render_directly(serving, parsed, request.want_generation)
+            run.used("reply")
+        else:
+            results = await _through_serving(serving, parsed, request.want_generation)
+        for result in results:
+            self._complete(result, request, parsed, run)
+        run.report.tokens = sum(len(result.token_ids) for result in results) // 4
+        return results
+
+    def _body(self, request: RenderRequest) -> Json:
+        if isinstance(request.body, bytes):
+            body = read_body(request.body, self.settings.limits)
+        else:
+            body = request.body()
+        if request.model:
+            body["model"] = request.model
+        if request.request_id is not None:
+            body["request_id"] = request.request_id
+        if request.payload:
+            body["mm_payload"] = "none" if request.payload == "source" else request.payload
+        elif body.get("return_mm_kwargs") is None:  # vLLM's older name for the same choice.
+            body.setdefault("mm_payload", self.settings.default_mm_payload)
+        return body
+
+    def _complete(self, result: Rendered, request: RenderRequest, parsed: Any, run: Run) -> None:
+        result.model, result.cache_salt = parsed.model, parsed.cache_salt
+        if request.want_text:
+            result.text = self.codec.decode(PackedIds(result.token_ids)[:])
+        if request.want_generation:
+            result.set_by_client = set_by_client(parsed)
+        if request.payload == "source" and result.features:
+            hashes = result.features["mm_hashes"]
+            if list(hashes) != ["image"] or len(hashes["image"]) != len(run.images):
+                raise RequestError(
+                    "MEDIA_PAYLOAD_SOURCE is for images that come with a URL or bytes. "
+                    "Ask for MEDIA_PAYLOAD_TENSORS.",
+                    "options.media_payload",
+                )
+            result.sources = run.images
+            result.mm_processor_kwargs = vars(parsed).get("mm_processor_kwargs")
+            result.media_io_kwargs = vars(parsed).get("media_io_kwargs")
+
+
+async def _through_serving(serving: Any, request: Any, settings: bool) -> list[Rendered]:
+    if isinstance(request, ChatCompletionRequest):
+        reply = await serving.render_chat_request(request)
+    else:
+        reply = await serving.render_completion_request(request)
+    if isinstance(reply, ErrorResponse):
+        raise refusals.from_reply(reply)
+    return [
+        Rendered(
+            pack(one.token_ids),
+            one.features and one.features.model_dump(),
+            one.model_dump(exclude={"token_ids", "features"}) if settings else None,
+        )
+        for one in (reply if isinstance(reply, list) else [reply])
+    ]

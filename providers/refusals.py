@@ -1,0 +1,66 @@
+"""Turns vLLM's exceptions and error replies into `RequestError`s."""
+
+from pydantic import ValidationError
+from vllm.entrypoints.serve import create_error_response
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
+
+from ..core.errors import Reason, RequestError
+from ..core.json_text import SURROGATE_MESSAGE
+
+_REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
+
+
+def from_reply(reply: ErrorResponse) -> RequestError:
+    error = reply.error
+    reason = _REASONS.get(error.code, Reason.INVALID_REQUEST)
+    return RequestError(error.message, error.param, reason, status=error.code, kind=error.type)
+
+
+def from_validation(error: ValidationError) -> RequestError:
+    """For a body that does not fit vLLM's schema."""
+    field, message = _likeliest(error)
+    first = error.errors(include_input=False)[0]["loc"]
+    return RequestError(
+        f"{field or 'body'}: {message}", clean_loc_for_param(("body", *first)), kind="Bad Request"
+    )
+
+
+def from_exception(error: Exception) -> RequestError:
+    """For what the stock path raises. It passed the start-up check, so the request is at fault."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, MemoryError):
+        return RequestError("The worker ran out of memory.", None, Reason.OVERLOADED)
+    if isinstance(error, ValidationError):  # vLLM checks content parts only as it reads them.
+        field, message = _likeliest(error)
+        where = "messages: a list's entry" if error.title == "ValidatorIterator" else error.title
+        return RequestError(f"{where} {field}: {message}")
+    if isinstance(error, UnicodeEncodeError) or str(error).startswith("TextEncodeInput must be"):
+        return RequestError(SURROGATE_MESSAGE)
+    reply = create_error_response(error)
+    if reply.error.code != 500:
+        return from_reply(reply)
+    return RequestError(
+        f"vLLM cannot render this request ({type(error).__name__}: {error}). "
+        "Check its fields against the OpenAI API.",
+        reason=Reason.UNRENDERABLE,
+    )
+
+
+def _likeliest(error: ValidationError) -> tuple[str, str]:
+    """pydantic reports a failure for each member of a union. Pick the member that fits best."""
+    problems = error.errors(include_input=False, include_url=False)[:100]
+    wrong_member = [
+        problem["loc"][:-1]
+        for problem in problems
+        if problem["type"] == "literal_error" and problem["loc"][-1:] in (("role",), ("type",))
+    ]
+    fitting = [
+        problem
+        for problem in problems
+        if not any(problem["loc"][: len(member)] == member for member in wrong_member)
+    ]
+    best = (fitting or problems)[0]
+    path = [part for part in best["loc"] if not str(part)[:1].isupper()]  # Drops class names.
+    return clean_loc_for_param(tuple(path)), best["msg"]

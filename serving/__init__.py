@@ -1,0 +1,1 @@
+"""What all servers share: listeners, health, access, error mapping, metrics and traces."""

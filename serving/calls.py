@@ -1,0 +1,101 @@
+"""What surrounds every call on either transport: its ID, key, metrics, log line and span."""
+
+import asyncio
+import logging
+import random
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from prometheus_client import Counter, Histogram
+
+from ..core.errors import Reason, RequestError
+from ..core.settings import ServerSettings
+from .access import check_api_key
+
+if TYPE_CHECKING:
+    from .traces import Traces
+
+log = logging.getLogger(__name__)
+
+SECONDS_BUCKETS = (5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
+_REQUESTS = Counter("tokenside_requests", "Finished calls", ["method", "code"])
+_SECONDS = Histogram(
+    "tokenside_request_seconds", "Time from arrival to reply", ["method"], buckets=SECONDS_BUCKETS
+)
+_PLAIN_ID = re.compile(r"[!-~]{1,128}")
+
+
+@dataclass(slots=True)
+class Call:
+    method: str
+    headers: Mapping[str, str]
+    given_id: str | None
+    """The caller's `x-request-id`, if it is fit to repeat in a header or a log."""
+    id: str
+    start: float
+    deadline: float | None = None
+    """On the clock of `time.monotonic`."""
+    facts: dict[str, str | int | float] = field(default_factory=dict)
+    """Goes into the log line and the span, so never a prompt's text."""
+
+
+class Calls:
+    def __init__(self, service: str, settings: ServerSettings) -> None:
+        self._settings = settings
+        self.traces: Traces | None = None
+        if settings.otlp_traces_endpoint:
+            from . import traces
+
+            self.traces = traces.Traces(service, settings.otlp_traces_endpoint)
+        self.ready = False
+
+    def begin(self, method: str, headers: Mapping[str, str]) -> Call:
+        given = headers.get("x-request-id")
+        if given and not _PLAIN_ID.fullmatch(given):
+            given = None
+        call_id = given or f"{random.getrandbits(64):016x}"
+        return Call(method, headers, given or None, call_id, monotonic())
+
+    def admit(self, call: Call) -> None:
+        if self._settings.api_key:
+            check_api_key(self._settings.api_key, call.headers.get("authorization", ""))
+        if not self.ready:
+            raise RequestError(
+                "The server is still starting. Wait for its health check.", None, Reason.NOT_READY
+            )
+
+    def fail(self, call: Call, error: BaseException) -> RequestError:
+        """Ends a call that raised, and gives the error to send. Passes a cancellation on."""
+        if isinstance(error, asyncio.CancelledError | GeneratorExit):
+            expired = call.deadline is not None and monotonic() > call.deadline - 0.01
+            self.end(call, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
+            raise error
+        if not isinstance(error, RequestError):
+            log.error("A call failed", exc_info=error, extra={"fields": {"request_id": call.id}})
+            error = RequestError(
+                f"Tokenside failed; see its log for {call.id}.", None, Reason.INTERNAL
+            )
+        call.facts["reason"] = error.reason.name
+        self.end(call, error.reason.code)
+        return error
+
+    def end(self, call: Call, code: str = "OK") -> None:
+        seconds = monotonic() - call.start
+        count, histogram = _series(call.method, code)
+        count.inc()
+        histogram.observe(seconds)
+        if self.traces or self._settings.access_log:
+            facts = {"request_id": call.id, "code": code, **call.facts}
+            if self.traces:
+                self.traces.record(call.method, call.headers, seconds, facts, code != "OK")
+            if self._settings.access_log:
+                log.info(call.method, extra={"fields": facts | {"ms": round(seconds * 1e3, 2)}})
+
+
+@cache
+def _series(method: str, code: str) -> tuple[Counter, Histogram]:
+    return _REQUESTS.labels(method, code), _SECONDS.labels(method)

@@ -1,0 +1,1 @@
+"""The render service: a front, a parent that loads the model, and its forked workers."""

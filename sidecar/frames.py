@@ -1,0 +1,127 @@
+"""What the front and a worker say to each other: a small typed head, and a body of raw bytes."""
+
+import asyncio
+import struct
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, Generic, TypeVar, cast
+
+import msgspec
+
+from ..core.errors import Reason, RequestError
+from ..core.results import Report
+
+
+class Kind(IntEnum):
+    """What a job's body holds, and so what its reply's will."""
+
+    GRPC_CHAT = 1
+    GRPC_COMPLETION = 2
+    GRPC_TOKENIZE = 3
+    GRPC_DETOKENIZE = 4
+    HTTP_CHAT = 5
+    HTTP_COMPLETION = 6
+
+
+class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):
+    id: int
+
+
+class Work(_Head):
+    kind: Kind
+    paths: frozenset[str]
+    """The fast paths that are on."""
+    request_id: str | None = None
+    audit: bool = False
+    """Compare the fast paths with the stock path, and give no reply body."""
+
+
+class Cancel(_Head):
+    pass
+
+
+class Warm(_Head):
+    """A worker's first frame. Its `id` is its process ID."""
+
+
+class Waiting(_Head):
+    """A job began, or ceased, to wait for a download."""
+
+    waiting: bool
+
+
+class Failure(msgspec.Struct, array_like=True, gc=False):
+    message: str
+    field: str | None
+    reason: Reason
+    status: int
+    kind: str | None
+
+    @classmethod
+    def of(cls, error: RequestError) -> "Failure":
+        return cls(error.message, error.field, error.reason, error.status, error.kind)
+
+    def error(self) -> RequestError:
+        return RequestError(
+            self.message, self.field, self.reason, status=self.status, kind=self.kind
+        )
+
+
+class Done(_Head):
+    report: Report
+    failure: Failure | None = None
+    at_fault: list[str] = msgspec.field(default_factory=list)
+    """The fast paths that failed an audit."""
+
+
+ToWorker = Work | Cancel
+ToFront = Warm | Waiting | Done
+
+_SIZES = struct.Struct("<II")
+_BUFFER_BYTES = 4 << 20
+_encode = msgspec.msgpack.Encoder().encode
+Incoming = TypeVar("Incoming")
+
+
+class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
+    """One end of a socket pair. Frames are read in place into one buffer that is used again."""
+
+    def __init__(
+        self, heads: Any, received: Callable[[Incoming, bytes], None], lost: Callable[[], None]
+    ) -> None:
+        self._decode = msgspec.msgpack.Decoder(heads).decode
+        self._received, self._lost = received, lost
+        self._buffer = self._usual_buffer = memoryview(bytearray(_BUFFER_BYTES))
+        self._filled = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._lost()
+
+    def send(self, head: ToWorker | ToFront, body: bytes = b"") -> None:
+        if not self.transport.is_closing():
+            data = _encode(head)
+            self.transport.writelines((_SIZES.pack(len(data), len(body)) + data, body))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[self._filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._filled += nbytes
+        buffer, start, needed = self._buffer, 0, 0
+        while self._filled - start >= _SIZES.size:
+            head_size, body_size = _SIZES.unpack_from(buffer, start)
+            body = start + _SIZES.size + head_size
+            if body + body_size > self._filled:
+                needed = body + body_size - start
+                break
+            head = self._decode(buffer[start + _SIZES.size : body])
+            start = body + body_size
+            self._received(head, bytes(buffer[body:start]))
+        if start or needed > len(buffer):
+            large = needed > _BUFFER_BYTES
+            self._buffer = memoryview(bytearray(needed)) if large else self._usual_buffer
+            self._buffer[: self._filled - start] = buffer[start : self._filled]
+            self._filled -= start

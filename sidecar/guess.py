@@ -1,0 +1,41 @@
+"""What the front can tell of a request without parsing it. A wrong guess only costs time."""
+
+import re
+import zlib
+
+from google.protobuf.message import DecodeError
+
+from tokenside.v1 import render_pb2
+
+from .frames import Kind
+
+_HEAD_BYTES = 1 << 17
+_HUGE_BYTES = 8 << 20
+_LAYOUT_ONLY = re.compile(rb'"mm_payload"\s*:\s*"(none|metadata)"')
+
+
+def conversation(body: bytes) -> int:
+    """Equal for the turns of one conversation, whose first user message stays the same."""
+    start = max(body.find(b'"user"', 0, _HEAD_BYTES), body.find(b"\n\x04user", 0, _HEAD_BYTES), 0)
+    return zlib.crc32(body[start : start + 96])
+
+
+def is_heavy(kind: Kind, body: bytes, layout_on: bool, http_tensors: bool) -> bool:
+    """Whether a request may hold a worker for long: mostly, whether it needs pixels."""
+    if len(body) > _HUGE_BYTES:
+        return True
+    if kind is Kind.HTTP_CHAT:
+        if b'_url"' not in body:
+            return False
+        tensors = b'"tensors"' in body or (http_tensors and not _LAYOUT_ONLY.search(body))
+        return tensors or not layout_on
+    if kind is not Kind.GRPC_CHAT:
+        return False
+    try:
+        request = render_pb2.RenderChatRequest.FromString(body)
+    except DecodeError:
+        return False
+    if layout_on and request.options.media_payload != render_pb2.MEDIA_PAYLOAD_TENSORS:
+        return False
+    parts = (part for message in request.chat.messages for part in message.parts)
+    return b'_url"' in request.openai_json or any(part.HasField("media") for part in parts)

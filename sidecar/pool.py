@@ -1,0 +1,181 @@
+"""The front's workers: gives each free one a job, and replaces those that die or hang."""
+
+import asyncio
+import logging
+from functools import partial
+from time import monotonic
+
+from ..core.errors import FatalError, Reason, RequestError
+from ..core.settings import QueueSettings
+from . import metrics
+from .backlog import Backlog, Job, overloaded
+from .frames import Cancel, Channel, Done, ToFront, Waiting, Warm
+from .parent_link import ParentLink
+
+log = logging.getLogger(__name__)
+_WATCH_SECONDS = 0.1
+_FAILED_STARTS = 10
+
+
+class _Worker:
+    channel: Channel[ToFront]
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+        self.pid = 0
+        """Set once it is warm."""
+        self.jobs: dict[int, Job] = {}
+        self.running: dict[int, Job] = {}
+        """The jobs that are not waiting for a download. A worker with none is free."""
+        self.since = 0.0
+        """When it last began, or went back to, a job."""
+        self.stuck = False
+
+
+class Pool:
+    def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
+        self._parent, self._size, self._settings = parent, size, settings
+        self.backlog = Backlog(settings, size)
+        self._workers: dict[int, _Worker] = {}
+        self._failed_starts = 0
+        self._closed = False
+        self._spawning: set[asyncio.Task[object]] = set()
+        metrics.QUEUE_DEPTH.set_function(self.backlog.__len__)
+        metrics.QUEUE_BYTES.set_function(lambda: self.backlog.bytes)
+        metrics.WORKERS.set_function(self._warm)
+
+    async def start(self) -> None:
+        for slot in range(self._size):
+            self._spawn(slot)
+        while self._warm() < self._size:
+            self._check_starts()
+            await asyncio.sleep(0.01)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._check_starts()
+            limit = monotonic() - self._settings.render_timeout
+            for worker in self._workers.values():
+                if worker.running and worker.since < limit and not worker.stuck:
+                    self._end_stuck(worker)
+
+    def close(self, error: RequestError) -> None:
+        """Fails every job that is left."""
+        self._closed = True
+        for worker in self._workers.values():
+            for job in worker.jobs.values():
+                _fail(job, error)
+        while queued := self.backlog.take(heavy_too=True):
+            _fail(queued, error)
+
+    async def run(self, job: Job) -> tuple[Done, bytes]:
+        if self._closed:
+            raise RequestError("The sidecar is stopping.", None, Reason.NOT_READY)
+        self.backlog.admit(job)
+        try:
+            self._dispatch()
+            return await job.result
+        except asyncio.CancelledError:
+            for worker in self._workers.values():
+                if job.work.id in worker.jobs:
+                    worker.channel.send(Cancel(job.work.id))
+            raise
+        finally:
+            self.backlog.release(job)
+
+    def _dispatch(self) -> None:
+        workers = self._workers.values()
+        while free := [w for w in workers if w.pid and not (w.running or w.stuck)]:
+            heavy = sum(job.heavy for worker in workers for job in worker.running.values())
+            job = self.backlog.take(heavy_too=heavy < self.backlog.heavy_workers)
+            if job is None:
+                return
+            usual = self._workers[job.conversation % self._size]  # Its caches are warm.
+            worker = usual if usual in free else free[0]
+            worker.jobs[job.work.id] = worker.running[job.work.id] = job
+            job.started = worker.since = monotonic()
+            worker.channel.send(job.work, job.body)
+
+    def _received(self, worker: _Worker, head: ToFront, body: bytes) -> None:
+        if isinstance(head, Warm):
+            worker.pid, self._failed_starts = head.id, 0
+        elif (job := worker.jobs.get(head.id)) is None:
+            return
+        elif isinstance(head, Waiting):
+            self._set_waiting(worker, job, head.waiting)
+        else:
+            del worker.jobs[head.id]
+            worker.running.pop(head.id, None)
+            now = monotonic()
+            self.backlog.observe(job, now - worker.since)
+            worker.since = now
+            if not job.result.done():
+                job.result.set_result((head, body))
+        self._dispatch()
+
+    def _set_waiting(self, worker: _Worker, job: Job, waiting: bool) -> None:
+        worker.since = monotonic()
+        if not waiting:
+            # First, because it runs before a job that the worker has not read yet.
+            worker.running = {job.work.id: job} | worker.running
+            return
+        worker.running.pop(job.work.id, None)
+        count = sum(len(w.jobs) - len(w.running) for w in self._workers.values())
+        if count > self._settings.max_queue:
+            _fail(job, overloaded(f"{count - 1} requests are waiting for media (--max-queue)"))
+            worker.channel.send(Cancel(job.work.id))
+
+    def _end_stuck(self, worker: _Worker) -> None:
+        seconds = self._settings.render_timeout
+        message = f"Rendering took more than {seconds:g} s. Send less, or raise --render-timeout."
+        _fail(
+            next(iter(worker.running.values())), RequestError(message, None, Reason.RENDER_TIMEOUT)
+        )
+        worker.stuck = True
+        self._parent.kill(worker.pid)
+
+    def _lost(self, worker: _Worker) -> None:
+        if self._closed:
+            return
+        reason = "timeout" if worker.stuck else "died"
+        log.warning("Replacing a worker", extra={"fields": {"pid": worker.pid, "reason": reason}})
+        metrics.RESTARTS.labels(reason).inc()
+        self._failed_starts += not worker.pid
+        for job in worker.jobs.values():
+            # A job that only waited there cannot be what ended the worker.
+            suspect = job.work.id in worker.running and not worker.stuck
+            if job.retried and suspect:
+                message = "Two workers died while rendering this request. Is it too large?"
+                _fail(job, RequestError(message, None, Reason.WORKER_LOST))
+            elif not job.result.done():
+                job.retried |= suspect
+                self.backlog.put_back(job)
+        self._spawn(worker.slot)
+        self._dispatch()
+
+    def _spawn(self, slot: int) -> None:
+        worker = self._workers[slot] = _Worker(slot)
+        if self._failed_starts >= _FAILED_STARTS:
+            return
+        worker.channel = Channel(
+            ToFront, partial(self._received, worker), partial(self._lost, worker)
+        )
+        loop = asyncio.get_running_loop()
+        task = loop.create_task(
+            loop.connect_accepted_socket(lambda: worker.channel, self._parent.fork())
+        )
+        self._spawning.add(task)
+        task.add_done_callback(self._spawning.discard)
+
+    def _warm(self) -> int:
+        return sum(bool(worker.pid) for worker in self._workers.values())
+
+    def _check_starts(self) -> None:
+        if self._failed_starts >= _FAILED_STARTS:
+            raise FatalError("workers keep dying before they are warm. Is memory short?")
+
+
+def _fail(job: Job, error: RequestError) -> None:
+    if not job.result.done():
+        job.result.set_exception(error)

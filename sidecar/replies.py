@@ -1,0 +1,65 @@
+"""Writes a rendered prompt as a protobuf message, or as vLLM's HTTP reply."""
+
+import numpy as np
+import pybase64
+from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-defined]
+from google.protobuf.message import Message
+
+from tokenside.v1 import prompt_pb2
+
+from ..core.json_text import write
+from ..core.requests import Json
+from ..core.results import Features, Rendered
+
+
+def as_json(result: Rendered) -> Json:
+    assert result.generation is not None
+    ids = np.frombuffer(result.token_ids, np.uint32)
+    return {"token_ids": ids, "features": result.features} | result.generation
+
+
+def set_token_ids(message: Message, packed: bytes) -> None:
+    """Fills field 1, a packed `fixed32`, from bytes that are already in its wire format."""
+    message.MergeFromString(b"\x0a" + _VarintBytes(len(packed)) + packed)
+
+
+def fill(prompt: prompt_pb2.RenderedPrompt, result: Rendered) -> None:
+    set_token_ids(prompt, result.token_ids)
+    prompt.model = result.model or ""
+    prompt.cache_salt = result.cache_salt or ""
+    prompt.text = result.text
+    if result.features:
+        _add_features(prompt, result.features, result.sources)
+    if result.sources:
+        prompt.media_options.mm_processor_kwargs_json = _json(result.mm_processor_kwargs or None)
+        prompt.media_options.media_io_kwargs_json = _json(result.media_io_kwargs or None)
+    if result.generation is not None:
+        rest, generation = dict(result.generation), prompt.generation
+        generation.sampling_params_json = _json(rest.pop("sampling_params"))
+        generation.parse_context_json = _json(rest.pop("parse_context"))
+        generation.request_json = _json(rest)
+        generation.set_by_client.extend(result.set_by_client)
+
+
+def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, sources: list[bytes]) -> None:
+    in_prompt_order = sorted(
+        (span["offset"], modality, index)
+        for modality, spans in media["mm_placeholders"].items()
+        for index, span in enumerate(spans)
+    )
+    for _, modality, index in in_prompt_order:
+        feature = prompt.features.add(
+            modality=modality,
+            hash=media["mm_hashes"][modality][index],
+            **media["mm_placeholders"][modality][index],
+        )
+        if media["kwargs_data"] and (tensors := media["kwargs_data"][modality][index]):
+            feature.tensors = pybase64.b64decode(tensors, validate=True)
+        if media["mm_metadata"] and (metadata := media["mm_metadata"][modality][index]):
+            feature.metadata = pybase64.b64decode(metadata, validate=True)
+        if sources:
+            feature.source = sources[index]
+
+
+def _json(value: object) -> str:
+    return "" if value is None else write(value).decode()

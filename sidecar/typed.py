@@ -1,0 +1,123 @@
+"""Turns the typed gRPC requests into the bodies that the same client would have sent as JSON."""
+
+from collections.abc import Iterator
+
+from tokenside.v1 import request_pb2 as pb
+
+from ..core.errors import RequestError
+from ..core.json_text import check_message_count, read_object
+from ..core.requests import InlineMedia, Json
+from ..core.settings import Limits
+
+_SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
+
+
+def chat_body(chat: pb.Chat, inline: dict[str, InlineMedia], limits: Limits) -> Json:
+    """Puts inline files into `inline`, under the stand-in URLs that the body then has."""
+    check_message_count(len(chat.messages), limits)
+    inline.clear()
+    body = _scalars(chat, limits)
+    body["messages"] = [
+        _message(message, f"messages[{index}]", inline)
+        for index, message in enumerate(chat.messages)
+    ]
+    if chat.tools:
+        body["tools"] = [_tool(tool, index, limits) for index, tool in enumerate(chat.tools)]
+    match chat.tool_choice.WhichOneof("choice"):
+        case "mode":
+            body["tool_choice"] = chat.tool_choice.mode
+        case "function":
+            named = {"name": chat.tool_choice.function}
+            body["tool_choice"] = {"type": "function", "function": named}
+    return _with_extra(body)
+
+
+def completion_body(completion: pb.Completion, limits: Limits) -> Json:
+    if bool(completion.texts) == bool(completion.token_lists):
+        raise RequestError("Set exactly one of texts and token_lists.", "completion")
+    body = _scalars(completion, limits)
+    body["prompt"] = completion.texts[:] or [one.token_ids[:] for one in completion.token_lists]
+    return _with_extra(body)
+
+
+def _scalars(request: pb.Chat | pb.Completion, limits: Limits) -> Json:
+    """The plain fields that are set. Each has the name of its JSON key, less any `_json`."""
+    body = {}
+    for field, value in request.ListFields():
+        if field.name.endswith("_json"):
+            body[field.name.removesuffix("_json")] = read_object(value, field.name, limits)
+        elif field.name == "truncation_side":
+            body[field.name] = _SIDES.get(value, value)
+        elif isinstance(value, str | int):
+            body[field.name] = value
+    return body
+
+
+def _with_extra(body: Json) -> Json:
+    extra = body.pop("extra", {})
+    if repeated := extra.keys() & body.keys():
+        raise RequestError(
+            f"extra_json repeats {', '.join(sorted(repeated))}. Set each in one place.",
+            "extra_json",
+        )
+    return body | extra
+
+
+def _message(message: pb.Message, where: str, inline: dict[str, InlineMedia]) -> Json:
+    turn: Json = {field.name: value for field, value in message.ListFields()}
+    if "role" not in turn:
+        raise RequestError(f'{where} has no role. Set one, such as "user".', f"{where}.role")
+    if turn.pop("parts", None):
+        if "content" in turn:
+            raise RequestError(f"{where} has both content and parts. Set one of them.", where)
+        turn["content"] = list(_parts(message, where, inline))
+    if "tool_calls" in turn:
+        turn["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for call in message.tool_calls
+        ]
+    return turn
+
+
+def _parts(message: pb.Message, where: str, inline: dict[str, InlineMedia]) -> Iterator[Json]:
+    for index, part in enumerate(message.parts):
+        field = f"{where}.parts[{index}]"
+        match part.WhichOneof("part"):
+            case "text":
+                yield {"type": "text", "text": part.text}
+            case "media":
+                yield _image(part.media, f"{field}.media", inline)
+            case _:
+                raise RequestError(f"{field} is empty. Set text or media.", field)
+
+
+def _image(media: pb.Media, field: str, inline: dict[str, InlineMedia]) -> Json:
+    if media.modality not in ("", "image"):
+        raise RequestError(
+            f'{field}.modality is {media.modality!r}. It must be "image"; '
+            "send audio and video in openai_json.",
+            f"{field}.modality",
+        )
+    url = media.url
+    if data := media.data:
+        url = f"inline:{len(inline)}"
+        inline[url] = InlineMedia(data, media.mime_type)
+    if not url:
+        raise RequestError(f"{field} has no source. Set url or data.", field)
+    part: Json = {"type": "image_url", "image_url": {"url": url}}
+    if media.detail:
+        part["image_url"]["detail"] = media.detail
+    if media.HasField("uuid"):
+        part["uuid"] = media.uuid
+    return part
+
+
+def _tool(tool: pb.Tool, index: int, limits: Limits) -> Json:
+    function: Json = {field.name: value for field, value in tool.ListFields()}
+    if text := function.pop("parameters_json", None):
+        function["parameters"] = read_object(text, f"tools[{index}].parameters_json", limits)
+    return {"type": "function", "function": function}

@@ -1,0 +1,94 @@
+"""A worker process: renders the jobs that the front sends, one at a time unless one is waiting."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+
+import uvloop
+
+from ..core.errors import Reason, RequestError
+from ..core.results import FAST_PATHS
+from ..providers.fast.check import warm_up
+from ..providers.model import Model
+from ..providers.run import Run
+from .frames import Cancel, Channel, Done, Failure, ToWorker, Waiting, Warm, Work
+from .handlers import Handlers
+
+log = logging.getLogger(__name__)
+
+
+def work(model: Model, front: socket.socket) -> None:
+    os.nice(5)  # With every core busy, the front must still answer its health checks.
+    uvloop.run(_Worker(model).run(front))
+
+
+class _Worker:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._handlers = Handlers(model)
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._closed = asyncio.Event()
+        self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
+
+    async def run(self, front: socket.socket) -> None:
+        await warm_up(self._model, set(FAST_PATHS) - set(self._model.info.paths_off))
+        gc.collect()
+        gc.freeze()
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
+        self._channel.send(Warm(os.getpid()))
+        await self._closed.wait()
+
+    def _received(self, head: ToWorker, body: bytes) -> None:
+        if isinstance(head, Work):
+            self._tasks[head.id] = asyncio.create_task(self._do(head, body))
+        elif isinstance(head, Cancel) and (task := self._tasks.get(head.id)):
+            asyncio.get_running_loop().call_soon(task.cancel)  # After the task's first step.
+
+    async def _do(self, job: Work, body: bytes) -> None:
+        start = perf_counter()
+        run = Run(self._model.settings.limits, job.paths, waiting=_Waits(self._channel, job.id))
+        done, reply = Done(job.id, run.report), b""
+        try:
+            if job.audit:
+                done.at_fault = await self._handlers.audit(job, body)
+            else:
+                reply = await self._handlers.answer(job, body, run)
+        except RequestError as error:
+            done.failure = Failure.of(error)
+        except asyncio.CancelledError:
+            pass  # The front has dropped the job, and waits only for its `Done`.
+        except Exception as error:
+            # Without the exception's own message, which may quote the prompt.
+            where = "".join(traceback.format_tb(error.__traceback__))
+            log.error("A job failed with %s at\n%s", type(error).__name__, where)
+            done.failure = Failure.of(RequestError("A worker failed.", None, Reason.INTERNAL))
+        del self._tasks[job.id]
+        run.report.seconds["worker"] = perf_counter() - start
+        self._channel.send(done, reply)
+
+
+class _Waits:
+    """Tells the front when a job is waiting for downloads, of which it may have several."""
+
+    __slots__ = ("_channel", "_count", "_id")
+
+    def __init__(self, channel: Channel[ToWorker], job_id: int) -> None:
+        self._channel, self._id, self._count = channel, job_id, 0
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        self._count += 1
+        if self._count == 1:
+            self._channel.send(Waiting(self._id, True))
+        try:
+            yield
+        finally:
+            self._count -= 1
+            if self._count == 0:
+                self._channel.send(Waiting(self._id, False))

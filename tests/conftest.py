@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from .support.pair import Pair
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A group's tests run together, on servers that are started once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0])
+
+
+@pytest.fixture(scope="session")
+def _running():
+    pairs = {}
+    yield pairs
+    for pair in pairs.values():
+        pair.stop()
+
+
+@pytest.fixture
+def pair(request, _running):
+    if request.param not in _running:
+        while _running:
+            _running.popitem()[1].stop()
+        _running[request.param] = Pair(request.param)
+    _running[request.param].wait_ready()
+    return _running[request.param]

@@ -1,0 +1,200 @@
+"""Weightless model folders with real vocabularies, templates and processors, built on first use."""
+
+import fcntl
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from . import vocabularies
+from .vocabularies import llama, package_file, qwen, template
+
+ROOT = Path(__file__).parents[2]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+_RECIPES = Path(__file__).read_bytes() + Path(vocabularies.__file__).read_bytes()
+_HOME = ROOT / ".cache" / "models" / hashlib.sha256(_RECIPES).hexdigest()[:8]
+_TEXT = dict(
+    hidden_size=256,
+    intermediate_size=512,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+    max_position_embeddings=131072,
+)
+_QWEN_TEXT = dict(_TEXT, vocab_size=151936, eos_token_id=151645)
+_LLAMA_TEXT = dict(_TEXT, vocab_size=128256, bos_token_id=128000, eos_token_id=128009)
+
+
+def _save(path, architecture, config, *parts):
+    config.architectures = [architecture]
+    config.dtype = "bfloat16"
+    for part in (config, *parts):
+        part.save_pretrained(path)
+
+
+def _qwen2_5(path, **config):
+    from transformers import GenerationConfig, Qwen2Config
+
+    sampling = GenerationConfig(do_sample=True, temperature=0.7, top_p=0.8, top_k=20)
+    config = Qwen2Config(**_QWEN_TEXT | config)
+    _save(path, "Qwen2ForCausalLM", config, qwen(template("qwen2_5")), sampling)
+
+
+def _qwen3(path):
+    from transformers import Qwen3Config
+
+    _save(path, "Qwen3ForCausalLM", Qwen3Config(**_QWEN_TEXT), qwen(template("qwen3"), 3))
+
+
+def _llama3_1(path):
+    from transformers import LlamaConfig
+
+    _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), llama(template("llama3_1")))
+
+
+def _mistral(path):
+    from transformers import MistralConfig
+
+    _save(path, "MistralForCausalLM", MistralConfig(**_TEXT, vocab_size=131072))
+    shutil.copy(package_file("mistral_common", "data/tekken_240911.json"), path / "tekken.json")
+
+
+def _pixtral(path):
+    """In Mistral's own format, whose tokenizer reads the images too."""
+    shape = dict(dim=256, n_layers=2, head_dim=128, hidden_dim=512, n_heads=2, n_kv_heads=2)
+    vision = dict(hidden_size=64, num_channels=3, image_size=1024, patch_size=16, rope_theta=1e4)
+    vision |= dict(intermediate_size=64, num_hidden_layers=1, num_attention_heads=2)
+    params = shape | dict(vocab_size=131072, rope_theta=1e9, norm_eps=1e-5, dtype="bfloat16")
+    params |= dict(max_position_embeddings=131072, vision_encoder=dict(vision, image_token_id=10))
+    (path / "params.json").write_text(json.dumps(params))
+    shutil.copy(package_file("mistral_common", "data/tekken_240911.json"), path / "tekken.json")
+
+
+def _awkward(path):
+    """Added tokens that contain each other, strip spaces, or stand only in the config."""
+    from tokenizers import AddedToken
+    from transformers import LlamaConfig
+
+    added = [
+        AddedToken("<|a|>", normalized=False, special=True),
+        AddedToken("<|a|><|b|>", normalized=False, special=True),
+        AddedToken("<|left|>", normalized=False, special=True, lstrip=True),
+        AddedToken("<|right|>", normalized=False, special=True, rstrip=True),
+    ]
+    tokenizer = llama(template("llama3_1"), added)
+    _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), tokenizer)
+    config = json.loads((path / "tokenizer_config.json").read_text())
+    config["extra_special_tokens"] = ["<|only_in_config|>"]
+    (path / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _qwen_vl(path, family, chat_template, version=2, patch=14, size=(3136, 12845056)):
+    import transformers
+
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
+    config = getattr(transformers, f"{family}Config")(
+        text_config=dict(_QWEN_TEXT, rope_parameters=rope),
+        vision_config={"depth": 2, "patch_size": patch},
+    )
+    videos = "Qwen3VLVideoProcessor" if version == 3 else "Qwen2VLVideoProcessor"
+    tokenizer = qwen(template(chat_template), version)
+    images = transformers.Qwen2VLImageProcessor(
+        size={"shortest_edge": size[0], "longest_edge": size[1]}, patch_size=patch
+    )
+    processor = getattr(transformers, f"{family}Processor")(
+        images, tokenizer, getattr(transformers, videos)(), chat_template=tokenizer.chat_template
+    )
+    _save(path, f"{family}ForConditionalGeneration", config, processor, images)
+
+
+def _llava(path, family="Llava"):
+    import transformers
+
+    tokenizer = llama(template("llava_next"), extra_special_tokens={"image_token": "<image>"})
+    config = getattr(transformers, f"{family}Config")(
+        text_config=dict(_LLAMA_TEXT, model_type="llama"),
+        image_token_index=tokenizer.image_token_id,
+    )
+    images = getattr(transformers, f"{family}ImageProcessor")(
+        size={"shortest_edge": 336}, crop_size={"height": 336, "width": 336}
+    )
+    processor = getattr(transformers, f"{family}Processor")(
+        images,
+        tokenizer,
+        patch_size=14,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=tokenizer.chat_template,
+    )
+    _save(path, f"{family}ForConditionalGeneration", config, processor)
+
+
+def _gemma3(path):
+    from tokenizers import AddedToken
+    from transformers import Gemma3Config, Gemma3ImageProcessor, Gemma3Processor
+
+    added = ["\n" * n for n in range(1, 5)] + ["<start_of_turn>", "<end_of_turn>"]
+    tokenizer = llama(
+        template("gemma3"),
+        [AddedToken(text, normalized=False) for text in added],
+        extra_special_tokens={
+            "boi_token": "<start_of_image>",
+            "eoi_token": "<end_of_image>",
+            "image_token": "<image_soft_token>",
+        },
+    )
+    config = Gemma3Config(
+        text_config=_LLAMA_TEXT,
+        vision_config={"image_size": 896, "patch_size": 14, "num_hidden_layers": 2},
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+    images = Gemma3ImageProcessor(size={"height": 896, "width": 896})
+    processor = Gemma3Processor(images, tokenizer, chat_template=tokenizer.chat_template)
+    _save(path, "Gemma3ForConditionalGeneration", config, processor)
+
+
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+BUILDERS = {
+    "qwen2.5": _qwen2_5,
+    "qwen2.5-awq-1m": lambda path: _qwen2_5(
+        path, quantization_config=_AWQ, max_position_embeddings=1_000_000
+    ),
+    "qwen3": _qwen3,
+    "llama3.1": _llama3_1,
+    "mistral": _mistral,
+    "pixtral": _pixtral,
+    "awkward": _awkward,
+    "qwen2-vl": lambda path: _qwen_vl(path, "Qwen2VL", "qwen2_5_vl"),
+    "qwen2.5-vl": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl"),
+    "qwen3-vl": lambda path: _qwen_vl(path, "Qwen3VL", "qwen3_vl", 3, 16, (65536, 16777216)),
+    "llava": _llava,
+    "llava-next": lambda path: _llava(path, "LlavaNext"),
+    "gemma3": _gemma3,
+}
+
+
+def model(name):
+    """The MODEL argument for `name`: a hub name as it is, or a folder built here."""
+    if "/" in name:
+        return name
+    path = _HOME / name
+    _HOME.mkdir(parents=True, exist_ok=True)
+    with (_HOME / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            unfinished = _HOME / f"{name}.part"
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir()
+            BUILDERS[name](unfinished)
+            unfinished.rename(path)
+    return str(path)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or BUILDERS:
+        print(model(name))

@@ -1,0 +1,156 @@
+"""Real server processes on loopback, for tests and benchmarks."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tokenside.client import RenderClient
+
+BIN = Path(sys.executable).parent
+STOCK_ENV = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+_handed_out = set()
+
+
+def free_port():
+    """Below the ephemeral range, and apart for each test process: servers bind it seconds later."""
+    base = 10000 + os.getpid() % 100 * 200
+    for port in range(base, 32000):
+        if port not in _handed_out:
+            with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+                _handed_out.add(port)
+                return port
+    raise RuntimeError("no free port")
+
+
+def wait_for(condition, seconds=30, what="the condition"):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def http_call(port, path, body=None, headers=None, context=None):
+    """The status, the body and the headers. A body that is not bytes is sent as JSON."""
+    if body is not None and not isinstance(body, bytes):
+        body = json.dumps(body).encode()
+    if context:
+        connection = http.client.HTTPSConnection("localhost", port, timeout=120, context=context)
+    else:
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
+    try:
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        reply = connection.getresponse()
+        return reply.status, reply.read(), reply.headers
+    finally:
+        connection.close()
+
+
+class Process:
+    """A server with `GET /health` on `port`."""
+
+    def __init__(self, command, port, env=None, cwd=None):
+        self.port = self.probe_port = port
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.started = time.monotonic()
+        self.popen = subprocess.Popen(
+            [str(part) for part in command],
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+        )
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def health(self):
+        with suppress(OSError):
+            return http_call(self.probe_port, "/health")[0]
+
+    def wait_ready(self, seconds=400):
+        def ready():
+            assert self.popen.poll() is None, self.log[-4000:]
+            return self.health() == 200
+
+        wait_for(ready, seconds, "readiness")
+        self.start_seconds = time.monotonic() - self.started
+        return self
+
+    def post(self, path, body, headers=None):
+        status, data, _ = http_call(self.port, path, body, headers)
+        return status, json.loads(data)
+
+    def processes(self):
+        root = psutil.Process(self.popen.pid)
+        return [root, *root.children(recursive=True)]
+
+    def metrics(self):
+        """By name and label values: `metrics()["tokenside_requests_total", "OK", "Tokenize"]`."""
+        text = http_call(self.probe_port, "/metrics")[1].decode()
+        return Samples(
+            ((sample.name, *(v for _, v in sorted(sample.labels.items()))), sample.value)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        )
+
+    def stop(self):
+        if self.popen.poll() is None:
+            family = self.processes()
+            self.popen.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                self.popen.wait(20)
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            self.popen.wait()
+
+    def __enter__(self):
+        try:
+            return self.wait_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Samples(dict):
+    def __missing__(self, key):
+        return 0 if isinstance(key, tuple) else self[key,]
+
+
+class Sidecar(Process):
+    def __init__(self, model, *flags, env=None, launcher=(BIN / "tokenside",), cwd=None):
+        port, self.address = free_port(), f"127.0.0.1:{free_port()}"
+        listeners = ["--grpc", self.address, "--http", f"127.0.0.1:{port}"]
+        command = [*launcher, "serve", model, *listeners, "--workers", "1", *flags]
+        super().__init__(command, port, env, cwd)
+        self.client = RenderClient(self.address, timeout=120)
+
+    def workers(self):
+        (parent,) = psutil.Process(self.popen.pid).children()
+        return [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+
+    def stop(self):
+        self.client.close()
+        super().stop()

@@ -1,0 +1,84 @@
+"""Says a JSON request again in typed fields, as a gateway would."""
+
+import base64
+import json
+
+from tokenside.v1 import request_pb2 as pb
+
+_PLAIN = (
+    "model",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "cache_salt",
+)
+_AS_JSON = ("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs")
+
+
+def to_typed(body):
+    """None if the typed form cannot say it, as with a missing field or a value of the wrong type."""
+    try:
+        return _chat(dict(body)) if "messages" in body else _completion(dict(body))
+    except (TypeError, ValueError, KeyError, AttributeError, IndexError):
+        return None
+
+
+def _shared(kind, body):
+    names = kind.DESCRIPTOR.fields_by_name
+    fields = {key: body.pop(key) for key in _PLAIN if key in names and body.get(key, "") != ""}
+    if "truncation_side" in body:
+        fields["truncation_side"] = f"TRUNCATION_SIDE_{body.pop('truncation_side').upper()}"
+    for key in _AS_JSON:
+        if key in body and f"{key}_json" in names:
+            fields[f"{key}_json"] = json.dumps(body.pop(key))
+    return fields | {"extra_json": json.dumps(body) if body else ""}
+
+
+def _completion(body):
+    prompt = body.pop("prompt")
+    prompts = [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+    if isinstance(prompts[0], str):
+        return pb.Completion(texts=prompts, **_shared(pb.Completion, body))
+    lists = [pb.TokenList(token_ids=ids) for ids in prompts]
+    return pb.Completion(token_lists=lists, **_shared(pb.Completion, body))
+
+
+def _chat(body):
+    messages = [_message(dict(message)) for message in body.pop("messages")]
+    tools = [_tool(dict(tool["function"])) for tool in body.pop("tools", [])]
+    choice = body.pop("tool_choice", None)
+    if choice is not None:
+        named = isinstance(choice, dict)
+        choice = {"function": choice["function"]["name"]} if named else {"mode": choice}
+    return pb.Chat(messages=messages, tools=tools, tool_choice=choice, **_shared(pb.Chat, body))
+
+
+def _tool(function):
+    if (schema := function.pop("parameters", None)) is not None:
+        function["parameters_json"] = json.dumps(schema)
+    return pb.Tool(**function)
+
+
+def _message(message):
+    if "reasoning_content" in message:
+        message["reasoning"] = message.pop("reasoning_content")
+    if isinstance(message.get("content"), list):
+        message["content"][0]  # An empty list cannot be told from none.
+        message["parts"] = [_part(part) for part in message.pop("content")]
+    calls = message.pop("tool_calls", [])
+    return pb.Message(tool_calls=[{"id": c["id"], **c["function"]} for c in calls], **message)
+
+
+def _part(part):
+    if part["type"] == "text":
+        return pb.ContentPart(text=part["text"])
+    image = part["image_url"]
+    source = {"url": image["url"]}
+    if ";base64," in image["url"]:
+        mime_type, data = image["url"].removeprefix("data:").split(";base64,")
+        source = {"data": base64.b64decode(data, validate=True), "mime_type": mime_type}
+    return pb.ContentPart(
+        media=pb.Media(detail=image.get("detail"), uuid=part.get("uuid"), **source)
+    )

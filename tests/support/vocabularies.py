@@ -1,0 +1,79 @@
+"""Qwen's and Llama 3's real vocabularies, converted from the packages that ship them."""
+
+import importlib.util
+from functools import cache
+from pathlib import Path
+
+QWEN_SPECIAL = [
+    "<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|object_ref_start|>", "<|object_ref_end|>",
+    "<|box_start|>", "<|box_end|>", "<|quad_start|>", "<|quad_end|>", "<|vision_start|>",
+    "<|vision_end|>", "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>",
+]  # fmt: skip
+QWEN_PLAIN = [
+    "<tool_call>", "</tool_call>", "<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>",
+    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+]  # fmt: skip
+QWEN3_PLAIN = ["<tool_response>", "</tool_response>", "<think>", "</think>"]
+LLAMA_SPECIAL = [
+    "<|begin_of_text|>", "<|end_of_text|>", "<|reserved_special_token_0|>",
+    "<|reserved_special_token_1|>", "<|finetune_right_pad_id|>", "<|reserved_special_token_2|>",
+    "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>", "<|python_tag|>",
+]  # fmt: skip
+
+
+def package_file(package, name):
+    """A file inside an installed package, which is not imported: it has no dependencies here."""
+    return Path(importlib.util.find_spec(package).submodule_search_locations[0], name)
+
+
+def template(name):
+    return package_file("trl", f"chat_templates/{name}.jinja").read_text()
+
+
+@cache
+def _converted(package, name, **options):
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    return TikTokenConverter(str(package_file(package, name)), **options).converted().to_str()
+
+
+def qwen(chat_template, version=2):
+    from tokenizers import AddedToken, Tokenizer, normalizers
+    from transformers import Qwen2Tokenizer
+    from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+
+    backend = Tokenizer.from_str(
+        _converted("dashscope", "resources/qwen.tiktoken", pattern=PRETOKENIZE_REGEX)
+    )
+    backend.normalizer = normalizers.NFC()
+    backend.model.ignore_merges = False
+    backend.add_special_tokens([AddedToken(t, normalized=False) for t in QWEN_SPECIAL])
+    plain = QWEN_PLAIN + (QWEN3_PLAIN if version == 3 else [])
+    backend.add_tokens([AddedToken(t, normalized=False) for t in plain])
+    return Qwen2Tokenizer(
+        tokenizer_object=backend,
+        eos_token="<|im_end|>",
+        unk_token=None,
+        chat_template=chat_template,
+    )
+
+
+def llama(chat_template, added=(), **options):
+    from tokenizers import AddedToken, Tokenizer, processors
+    from transformers import TokenizersBackend
+
+    backend = Tokenizer.from_str(_converted("llama_models", "llama3/tokenizer.model"))
+    backend.add_special_tokens([AddedToken(t, normalized=False) for t in LLAMA_SPECIAL])
+    backend.add_tokens(list(added))
+    bos = LLAMA_SPECIAL[0]
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{bos} $A", special_tokens=[(bos, backend.token_to_id(bos))]
+    )
+    return TokenizersBackend(
+        tokenizer_object=backend,
+        bos_token=bos,
+        eos_token="<|eot_id|>",
+        pad_token="<|finetune_right_pad_id|>",
+        chat_template=chat_template,
+        **options,
+    )

@@ -1,0 +1,347 @@
+"""Chats and completions with no media, against stock vLLM."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tokenside.client import CallError
+from tokenside.core.samples import TEXT
+
+from .support.bodies import calls, chat, prose, result, text, tool, user
+from .support.pair import TEXT_MODELS, on
+
+everywhere = on(*TEXT_MODELS)
+with_parser = on("qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
+with_fastokens = on(*(name for name in TEXT_MODELS if name != "mistral"))
+
+
+@on(*TEXT_MODELS, "awkward", "no-fast-paths")
+def test_plain_requests_cold_and_warm(pair):
+    system = {"role": "system", "content": "Be brief."}
+    answer = {"role": "assistant", "content": "Hello."}
+    for _ in range(2):
+        pair.renders(chat(TEXT))
+        pair.renders(chat(system, "Hi", answer, user(TEXT) | {"name": "ada"}))
+        pair.renders({"prompt": TEXT})
+        pair.renders(chat("Hi", answer, add_generation_prompt=False, continue_final_message=True))
+        pair.same(chat("Hi", add_generation_prompt=False))
+        pair.same(chat({"role": "developer", "content": "Rules."}, "Hi", system, "More"))
+
+
+@with_fastokens
+def test_text_takes_every_text_fast_path(pair):
+    for body in (chat(TEXT), {"prompt": TEXT}):
+        used, reasons = pair.paths(body)
+        assert {"inline", "tokenizer", "reply"} <= used
+        assert not reasons
+
+
+@on("mistral")
+def test_a_tokenizer_that_fastokens_lacks_is_reported(pair):
+    paths = {path.name: path for path in pair.client.model_info().fast_paths}
+    assert not paths["tokenizer"].enabled
+    assert "MistralTokenizer" in paths["tokenizer"].reason
+    assert {"inline", "reply"} <= pair.paths(chat("Hi"))[0]
+
+
+@on("no-fast-paths")
+def test_fast_paths_can_be_switched_off(pair):
+    assert {path.reason for path in pair.client.model_info().fast_paths} == {"--no-fast-paths"}
+    assert pair.paths(chat("Hi")) == (set(), set())
+
+
+@on("smollm2")
+def test_the_tokenizer_steps_aside_for_a_byte_with_no_token(pair):
+    pair.renders(chat("end\x04of text"))
+    assert pair.paths(chat("end\x04of text"))[1] == {"text"}
+
+
+@with_parser
+def test_key_order_of_a_schema_is_kept(pair):
+    a, b = ("a", {"type": "string"}), ("b", {"type": "integer"})
+    ids = [
+        pair.renders(chat("Hi", tools=[tool(parameters={"properties": dict(order)})]))["token_ids"]
+        for order in ((a, b), (b, a), (a, b))
+    ]
+    assert ids[0] == ids[2]
+    assert ids[0] != ids[1] or pair.name == "qwen2.5-vl"  # Its template leaves tools out.
+
+
+@with_parser
+def test_numbers_keep_their_form(pair):
+    numbers = [12, 3.0, 2**60 + 1, 2**70 + 1, -0.0, 1e-7, 1e22]
+    schema = {"type": "object", "properties": {"n": {"enum": numbers}}}
+    reply = pair.renders(chat("Hi", tools=[tool(parameters=schema)], seed=2**60 + 1))
+    assert reply["sampling_params"]["seed"] == 2**60 + 1
+
+
+@with_parser
+def test_two_calls_and_their_replies(pair):
+    replies = [result(0, name="weather"), result(1, '{"rain": true}', name="weather")]
+    body = chat("Hi", calls('{"city": "Oslo"}', '{"city": "Rome"}'), *replies, tools=[tool()])
+    assert pair.same(body) or pair.name == "llama3.1"  # Its template refuses two at once.
+
+
+@with_parser
+@pytest.mark.parametrize(
+    "arguments", ['{"city": "Besançon 漢"}', '{"city": "\\u00e9"}', "", "{}", '{"city": "Os', "[1]"]
+)
+def test_past_arguments(pair, arguments):
+    for _ in range(2):
+        reply = pair.same(chat("Hi", calls(arguments), result(0), tools=[tool()]))
+    assert reply or pair.name == "mistral"
+
+
+@with_parser
+def test_optional_fields_of_a_tool(pair):
+    bare = {"type": "function", "function": {"name": "weather"}}
+    for one in (
+        bare,
+        tool(description=None),
+        tool(description=""),
+        tool(strict=True),
+        tool(strict=False),
+    ):
+        pair.renders(chat("Hi", tools=[one]))
+
+
+@everywhere
+@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
+def test_earlier_reasoning(pair, field):
+    thought = {"role": "assistant", "content": "Four.", field: "Two and two."}
+    pair.same(chat("Sum?", thought, "Sure?"))
+    open_turn = chat("Sum?", thought, add_generation_prompt=False)
+    pair.same(open_turn)
+    if pair.name == "qwen3":
+        assert "Two and two." in pair.client.chat(open_turn, return_text=True).text
+
+
+@on(*TEXT_MODELS, "awkward", "qwen2-vl")
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_shapes_of_content(pair, role):
+    shapes = [None, "", [], [text("One")], [text("One"), text("Two")], [text("")], ["bare"]]
+    before = ["Hi"] if role == "assistant" else []
+    after = [] if role == "user" else ["Go on"]
+    turns = [{"role": role}, *({"role": role, "content": shape} for shape in shapes)]
+    replies = [pair.same(chat(*before, turn, *after), typed=False) for turn in turns]
+    assert sum(map(bool, replies)) >= 2
+
+
+@on("llama3.1", "mistral", "smollm2")
+def test_special_tokens_on_off_on(pair):
+    prompt = pair.client.chat(chat("Hello"), return_text=True).text
+    for special in (True, False, True):
+        pair.renders(chat("Hello", add_special_tokens=special))
+        pair.renders({"prompt": prompt, "add_special_tokens": special})
+        pair.renders({"prompt": "Hello", "add_special_tokens": special})
+
+
+@on("mistral")
+def test_mistral_control_tokens_are_not_spelled_out(pair):
+    ids = pair.renders(chat("Hi", calls('{"city": "Oslo"}'), result(0), tools=[tool()]))[
+        "token_ids"
+    ]
+    assert {5, 6, 7, 8, 9} <= set(ids)  # The brackets of tools, results and calls.
+
+
+@on("qwen3")
+def test_default_template_options_and_their_override(pair):
+    default = pair.renders(chat("Hi"))
+    thinking = pair.renders(chat("Hi", chat_template_kwargs={"enable_thinking": True}))
+    assert len(default["token_ids"]) > len(thinking["token_ids"])
+    assert default["reasoning_ended"] != thinking["reasoning_ended"]
+    assert pair.renders(chat("Hi")) == default
+    pair.renders(chat("Hi", reasoning_effort="high", include_reasoning=False))
+
+
+NAMED = {"type": "function", "function": {"name": "weather"}}
+
+
+@everywhere
+@pytest.mark.parametrize("choice", ["none", "auto", "required", NAMED], ids=str)
+def test_tool_choice(pair, choice):
+    body = chat("Hi", tools=[tool(), tool("time", strict=True)], tool_choice=choice)
+    has_parser = pair.name not in ("smollm2", "smolvlm")
+    assert bool(pair.same(body)) == (has_parser or choice == "none")
+    if not has_parser and choice != "none":
+        with pytest.raises(CallError, match="--tool-call-parser"):
+            pair.client.chat(body)
+
+
+@on("qwen2.5")
+def test_model_names(pair):
+    ids = pair.renders(chat("Hi", model="main"))["token_ids"]
+    assert pair.renders(chat("Hi", model="alias"))["token_ids"] == ids
+    adapted = pair.client.chat(chat("Hi", model="sql"))
+    assert (adapted.token_ids, adapted.model) == (ids, "sql")
+    assert pair.same(chat("Hi", model="other")) is None
+    assert pair.same({"prompt": "Hi", "model": "other"}) is None
+    assert pair.client.chat(chat("Hi", model="other"), model="alias").model == "alias"
+
+
+@everywhere
+def test_several_prompts_token_ids_and_a_salt(pair):
+    replies = pair.renders({"prompt": ["One", "Two two", TEXT], "cache_salt": "tenant"})
+    assert [reply["cache_salt"] for reply in replies] == ["tenant"] * 3
+    assert pair.renders({"prompt": [1001, 1002]})[0]["token_ids"] == [1001, 1002]
+    assert len(pair.renders({"prompt": [[1001, 1002], [1003]], "truncate_prompt_tokens": 1})) == 2
+    assert pair.renders(chat("Hi", cache_salt="tenant"))["cache_salt"] == "tenant"
+
+
+@everywhere
+def test_half_a_surrogate_pair(pair):
+    for call, body in (
+        (pair.client.chat, chat("\ud83d")),
+        (pair.client.completion, {"prompt": "\udc00"}),
+    ):
+        with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*surrogate"):
+            call(body)
+    assert pair.sidecar.post("/v1/chat/completions/render", chat("\ud83d"))[0] == 400
+    pair.renders(chat("\U0001f600"))
+
+
+@on("qwen2.5")
+def test_half_a_surrogate_pair_inside_arguments(pair):
+    with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*surrogate"):
+        pair.client.chat(chat("Hi", calls('{"city": "\\ud83d"}'), result(0)))
+
+
+@on("awkward")
+def test_special_tokens_that_overlap_or_strip(pair):
+    marks = ["<|a|>", "<|a|><|b|>", "<|b|>", "<|left|>", "<|right|>", "<|only_in_config|>"]
+    prompts = [
+        f"x{gap}{a}{gap}{b}{gap}y" for a in marks for b in marks for gap in ("", " ", "  \n")
+    ]
+    for order in (prompts, prompts[::-1]):
+        pair.renders({"prompt": order})
+    assert "tokenizer" in pair.paths({"prompt": prompts})[0]
+    assert len(pair.client.tokenize("<|only_in_config|>", add_special_tokens=False)) == 1
+
+
+@on("awkward", "qwen2.5", "llama3.1", "mistral")  # The first runs on one CPU.
+def test_300_kb_of_text(pair):
+    assert len(pair.renders(chat(prose()[:300_000]))["token_ids"]) > 50_000
+    pair.renders({"prompt": "naïveté" * 20_000 + " " * 5000 + "漢字" * 10_000})
+
+
+@everywhere
+def test_truncation(pair):
+    long = prose()[:900]
+    for limit in (0, 1, 20, -1, 8000):
+        for fields in (
+            {},
+            {"truncation_side": "left"},
+            {"truncation_side": "right"},
+            {"echo": True},
+        ):
+            pair.same(chat(long, truncate_prompt_tokens=limit, **fields))
+            pair.same({"prompt": long, "truncate_prompt_tokens": limit, **fields})
+
+
+@on("qwen2.5", "llama3.1")
+def test_concurrent_requests_keep_their_own_truncation(pair):
+    bodies = [{"prompt": prose()[:3000], "truncate_prompt_tokens": 5 + n} for n in range(40)]
+    expected = [pair.stock.post("/v1/completions/render", body)[1][0] for body in bodies]
+    with ThreadPoolExecutor(16) as threads:
+        ours = list(threads.map(pair.client.completion, bodies))
+    assert [one.token_ids for (one,) in ours] == [one["token_ids"] for one in expected]
+
+
+@on("smollm2", "no-fast-paths")
+def test_the_edge_of_the_context(pair):
+    for count in (8191, 8192, 8193, 20_000):
+        body = {"prompt": " a" * count, "max_tokens": 1, "add_special_tokens": False}
+        assert bool(pair.same(body)) == (count < 8192)
+        pair.same(body | {"truncate_prompt_tokens": -1})
+
+
+SETTINGS = [
+    {"max_tokens": 7, "temperature": 0, "stop": ["END"], "stop_token_ids": [5], "n": 1},
+    {"max_completion_tokens": 9, "max_tokens": 3, "top_p": 0.5, "top_k": 4, "min_p": 0.1},
+    {"logit_bias": {"5": -3}, "presence_penalty": 1, "repetition_penalty": 1.1, "priority": 3},
+    {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True},
+    {"response_format": {"type": "json_object"}},
+    {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "a", "schema": {"type": "object"}},
+        }
+    },
+    {"structured_outputs": {"choice": ["yes", "no"]}},
+    {"kv_transfer_params": {"do_remote_decode": True}, "vllm_xargs": {"a": 1}},
+    {"kv_transfer_params": {"prompt_token_ids": [1001, 1002]}},
+    {"return_token_offsets": True},
+    {"logprobs": True, "top_logprobs": 2, "echo": True},
+    {"unknown_field": 1},
+]
+REFUSED = [
+    {"use_beam_search": True},
+    {"max_tokens": 0, "echo": False},
+    {"max_tokens": 10**9},
+    {"temperature": -1},
+    {"temperature": "hot"},
+    {"stream_options": {"include_usage": True}},
+    {"cache_salt": "a/b"},
+    {"structured_outputs": 5},
+]
+
+
+@on(*TEXT_MODELS, "no-fast-paths")
+def test_generation_settings(pair):
+    for fields in SETTINGS:
+        pair.renders(chat("Hi", **fields))
+        pair.same({"prompt": "Hi", **fields})
+    for fields in REFUSED:
+        assert pair.same(chat("Hi", **fields)) is None
+        assert pair.same({"prompt": "Hi", **fields}) is None
+
+
+@on("qwen2.5")
+def test_what_the_client_set_is_marked(pair):
+    body = chat("Hi", temperature=0.7, max_completion_tokens=5, seed=None, user="ada")
+    generation = pair.client.chat(body, return_generation=True).generation
+    assert generation.set_by_client == ["max_tokens", "temperature"]
+    assert json.loads(generation.sampling_params_json)["top_k"] == 20  # The model's default.
+
+
+@on("qwen2.5")
+def test_requests_are_not_trusted_by_default(pair):
+    for fields, flag in (
+        ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
+        ({"mm_processor_kwargs": {"a": 1}}, "--trust-request-mm-kwargs"),
+    ):
+        assert pair.same(chat("Hi", **fields)) is None
+        with pytest.raises(CallError, match=flag):
+            pair.client.chat(chat("Hi", **fields))
+
+
+@on("qwen2.5")
+def test_json_as_python_reads_it(pair):
+    plain = json.dumps(chat("é", tools=[tool(parameters={"maximum": 1})]), ensure_ascii=False)
+    for body in (
+        b"\xef\xbb\xbf" + plain.encode(),
+        plain.replace('": 1}', '": 1, "a": 2, "maximum": 1E2}').encode(),
+        plain.replace('": 1}', '": -0}').encode(),
+        plain.replace('": 1}', '": Infinity}').encode(),
+        plain.replace('": 1}', '": 1e999}').encode(),
+        b'{"messages": [{"role": "user", "content": "old"}], ' + plain[1:].encode(),
+    ):
+        pair.renders(body, typed=False)
+    for body in (b'{"messages": ', b'["messages"]', b'{"messages": []}', b'{"messages": null}'):
+        assert pair.same(body) is None
+
+
+@on(*TEXT_MODELS, "no-fast-paths")
+def test_tokenize_and_detokenize(pair):
+    for special in (True, False):
+        _, expected = pair.stock.post("/tokenize", {"prompt": TEXT, "add_special_tokens": special})
+        ids = pair.client.tokenize(TEXT, add_special_tokens=special)
+        assert ids == expected["tokens"]
+    decoded = pair.client.detokenize(ids, pieces=True)
+    assert decoded.text == pair.stock.post("/detokenize", {"tokens": ids})[1]["prompt"]
+    assert len(decoded.pieces) == len(ids)
+    assert "".join(decoded.pieces) == decoded.text
+    assert pair.client.tokenize("", add_special_tokens=False) == []
+    with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*vocabulary"):
+        pair.client.detokenize([2**31])
