@@ -1,6 +1,6 @@
 """What all the clients share: the channel, the key, and one kind of error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
@@ -47,10 +47,14 @@ class _Settings:
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
         timeout: float | None = 60,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH, and `timeout` is in seconds, for each call."""
-        metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
-        self._how: dict[str, Any] = {"timeout": timeout, "metadata": metadata}
+        headers = {
+            **(metadata or {}),
+            **({"authorization": f"Bearer {api_key}"} if api_key else {}),
+        }
+        self._how: dict[str, Any] = {"timeout": timeout, "metadata": tuple(headers.items())}
         self._open(address, credentials)
 
     def _open(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:

@@ -2,8 +2,10 @@
 
 from enum import Enum
 
-_MESSAGE_CHARS = 600  # gRPC trailers hold 8 KB, and carry a message twice, once percent-encoded.
-_FIELD_CHARS = 100
+MALFORMED = "Bad Request"
+"""vLLM's error type for a body that does not fit its schema."""
+_MESSAGE_BYTES = 600  # gRPC trailers hold 8 KB, and carry a message twice, once percent-encoded.
+_FIELD_BYTES = 100
 
 
 class Reason(Enum):
@@ -49,8 +51,8 @@ class RequestError(Exception):
         status: int | None = None,
         kind: str | None = None,
     ) -> None:
-        self.message = shorten(message, _MESSAGE_CHARS)
-        self.field = field and shorten(field, _FIELD_CHARS)
+        self.message = shorten(message, _MESSAGE_BYTES)
+        self.field = field and shorten(field, _FIELD_BYTES)
         self.reason = reason
         self.status = status or reason.status
         self.kind = kind

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from .errors import Reason, RequestError
+from .errors import MALFORMED, Reason, RequestError
 from .requests import Json
 from .settings import Limits
 
@@ -52,9 +52,11 @@ def read_object(text: bytes | str, field: str, limits: Limits) -> Json:
     except UnicodeEncodeError:
         raise RequestError(SURROGATE_MESSAGE, field) from None
     except ValueError as error:
-        raise RequestError(f"{field} is not valid JSON: {error}", field) from None
+        raise RequestError(f"{field} is not valid JSON: {error}", field, kind=MALFORMED) from None
     if not isinstance(value, dict):
-        raise RequestError(f"{field} must be a JSON object, not {type(value).__name__}", field)
+        raise RequestError(
+            f"{field} must be a JSON object, not {type(value).__name__}", field, kind=MALFORMED
+        )
     level = [value]
     for _ in range(limits.max_json_depth + 1):
         # The items of all the lists and dicts of one level, gathered in C.

@@ -39,11 +39,12 @@ def _template(online: OnlineRenderer) -> object:
     renderer = online.renderer
     sources: list[str | None] = [online.chat_template]
     if isinstance(renderer, HfRenderer):
+        with_and_without: list[object] = [[{}], None]
         sources = [
             resolve_chat_template(
                 renderer.tokenizer, online.chat_template, tools, model_config=online.model_config
             )
-            for tools in (None, [{}])
+            for tools in with_and_without
         ]
     return [
         type(renderer).__name__,

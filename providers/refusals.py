@@ -5,7 +5,7 @@ from vllm.entrypoints.serve import create_error_response
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
-from ..core.errors import Reason, RequestError
+from ..core.errors import MALFORMED, Reason, RequestError
 from ..core.json_text import SURROGATE_MESSAGE
 
 _REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
@@ -14,7 +14,9 @@ _REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
 def from_reply(reply: ErrorResponse) -> RequestError:
     error = reply.error
     reason = _REASONS.get(error.code, Reason.INVALID_REQUEST)
-    return RequestError(error.message, error.param, reason, status=error.code, kind=error.type)
+    # Tokenside sets that variable from its own flag.
+    message = error.message.replace("VLLM_MAX_IMAGE_PIXELS", "--max-image-pixels")
+    return RequestError(message, error.param, reason, status=error.code, kind=error.type)
 
 
 def from_validation(error: ValidationError) -> RequestError:
@@ -22,7 +24,7 @@ def from_validation(error: ValidationError) -> RequestError:
     field, message = _likeliest(error)
     first = error.errors(include_input=False)[0]["loc"]
     return RequestError(
-        f"{field or 'body'}: {message}", clean_loc_for_param(("body", *first)), kind="Bad Request"
+        f"{field or 'body'}: {message}", clean_loc_for_param(("body", *first)), kind=MALFORMED
     )
 
 

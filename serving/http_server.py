@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from ..core.errors import Reason, RequestError
+from ..core.errors import MALFORMED, Reason, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
 from .errors import error_response
@@ -50,7 +50,7 @@ class HttpServer:
     async def read_json(self, request: web.Request) -> bytes:
         """The bytes of a JSON body that is within the limit."""
         if request.content_type != "application/json":
-            raise RequestError("Content-Type must be application/json.", kind="Bad Request")
+            raise RequestError("Content-Type must be application/json.", kind=MALFORMED)
         try:
             if (request.content_length or 0) <= self._settings.max_body_bytes:
                 return await request.read()

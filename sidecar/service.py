@@ -12,6 +12,7 @@ from ..core.json_text import write
 from ..core.results import FAST_PATHS, ModelInfo
 from ..core.settings import QueueSettings, RenderSettings, ServerSettings
 from ..serving.calls import Call
+from ..serving.grpc_server import Unary
 from ..serving.model_list import model_list
 from ..serving.server import Server
 from .frames import Kind
@@ -46,13 +47,13 @@ async def serve(listeners: ServerSettings, settings: RenderSettings, queue: Queu
         reply = await front.answer(kind, call, await server.http.read_json(request))
         return web.Response(body=reply, content_type="application/json")
 
-    methods = {name: partial(front.answer, kind) for name, kind in _METHODS.items()}
+    methods: dict[str, Unary] = {
+        name: partial(front.answer, kind) for name, kind in _METHODS.items()
+    }
+    methods["GetModelInfo"] = model_info
     server.grpc.add_service(
         render_pb2.DESCRIPTOR.services_by_name["RenderService"],
-        {
-            name: server.grpc.unary(name, handle)
-            for name, handle in {**methods, "GetModelInfo": model_info}.items()
-        },
+        {name: server.grpc.unary(name, handle) for name, handle in methods.items()},
     )
     for path, kind in _ROUTES.items():
         server.http.add_route("POST", path, partial(render, kind))

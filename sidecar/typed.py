@@ -42,7 +42,7 @@ def completion_body(completion: pb.Completion, limits: Limits) -> Json:
 
 def _scalars(request: pb.Chat | pb.Completion, limits: Limits) -> Json:
     """The plain fields that are set. Each has the name of its JSON key, less any `_json`."""
-    body = {}
+    body: Json = {}
     for field, value in request.ListFields():
         if field.name.endswith("_json"):
             body[field.name.removesuffix("_json")] = read_object(value, field.name, limits)

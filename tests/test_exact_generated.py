@@ -79,7 +79,9 @@ def test_on_trls_templates(pair, name):
     @example(body=chat("Hi", calls('{"city": "Oslo"}', content=""), result(0), tools=[tool()]))
     @example(body=chat("Hi"))
     def compare(body):
-        rendered.append(pair.same(body | {"chat_template": source}))
+        variables = body.get("chat_template_kwargs", {}) | {"bos_token": "<|endoftext|>"}
+        fields = {"chat_template": source, "chat_template_kwargs": variables}
+        rendered.append(pair.same(body | fields))
 
     compare()
     assert any(rendered)

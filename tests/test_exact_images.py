@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 
 from tokenside.client import CallError
 
-from .support.bodies import chat, exif, image, look, picture, text
+from .support.bodies import chat, damaged_file, exif, image, look, picture, text
 from .support.media_host import MediaHost
 from .support.pair import FAMILIES, on
 
@@ -116,8 +116,7 @@ def test_files_that_are_cut_short(pair):
 
 @on("qwen2.5-vl")
 def test_damage_inside_the_pixels_is_the_one_difference(pair):
-    whole = picture((300, 200), kind="png")
-    body = look(whole[:43] + b"\xff" * 40 + whole[83:])
+    body = look(damaged_file())
     assert pair.stock.post("/v1/chat/completions/render", body)[0] == 400
     assert pair.client.chat(body).features
     assert pair.same(body | {"mm_payload": "tensors"}) is None
@@ -191,6 +190,12 @@ def test_a_question_that_quotes_the_image_token(pair):
     quote, part = text(f"What does {token} mean?"), image(picture())
     for parts in ([quote, part], [part, quote], [part, quote, part], [quote]):
         pair.same(chat(parts, mm_payload="none"))
+
+
+@each_family
+def test_images_with_nothing_between_them(pair):
+    reply = pair.same(chat([image(picture()), image(picture(WIDE))], mm_payload="none"))
+    assert bool(reply) == (pair.name != "gemma3")  # vLLM refuses spans that share a newline.
 
 
 @on("smolvlm", "gemma3")

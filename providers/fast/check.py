@@ -8,6 +8,7 @@ from ...core.requests import RenderRequest
 from ...core.results import FAST_PATHS, Rendered
 from ..model import Model
 from ..run import Run
+from .image_header import is_damaged
 from .samples import image_checks, text_checks
 
 Outcome = list[Rendered] | RequestError
@@ -58,17 +59,15 @@ async def warm_up(model: Model, paths: Set[str]) -> None:
 async def paths_at_fault(model: Model, request: RenderRequest, paths: Set[str]) -> list[str]:
     """Empty if the request renders alike with `paths` and without."""
     request = replace(request, want_generation=True, request_id="check")
-    downloads: dict[str, bytes] = {}
+    first = Run(model.settings.limits, paths)
 
     async def attempt(paths: Set[str]) -> Outcome:
-        return await _outcome(
-            model, request, Run(model.settings.limits, paths, downloads=downloads)
-        )
+        return await _outcome(model, request, Run(first.limits, paths, downloads=first.downloads))
 
-    stock = await attempt(frozenset())
-    if _same(await attempt(paths), stock):
+    fast, stock = await _outcome(model, request, first), await attempt(frozenset())
+    if _same(fast, stock):
         return []
-    if isinstance(stock, RequestError) and stock.message.startswith("Failed to load image"):
+    if any(map(is_damaged, first.images)):
         return []  # Damage that only a full decode finds: the one difference that is allowed.
     if not _same(await attempt(frozenset()), stock):
         return []  # The stock path differs from itself, as when a template prints the time.

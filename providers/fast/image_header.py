@@ -56,6 +56,14 @@ def decoded(item: MediaWithBytes) -> MediaWithBytes:
     return item.media.loader.load_bytes(item.original_bytes) if is_pixelless(item) else item
 
 
+def is_damaged(data: bytes) -> bool:
+    try:
+        open_image(BytesIO(data)).load()
+    except Exception:
+        return True
+    return False
+
+
 def _from_header(data: bytes, loader: ImageMediaIO, max_pixels: int) -> MediaWithBytes:
     if loader.image_backend != "pil" or loader.image_mode != "RGB":
         raise StepAside("options")

@@ -72,10 +72,8 @@ class ImageLayout:
     def _without_pixels(self, inputs: ProcessorInputs, _timing: object) -> Any:
         processor, options = self._processor, inputs.hf_processor_mm_kwargs
         images = inputs.mm_data_items["image"]
-        rows = [
-            self.family.metadata(processor.info, *images.get_image_size(index), options)
-            for index in range(len(images))
-        ]
+        sizes = map(images.get_image_size, range(len(images)))
+        rows = [self.family.metadata(processor.info, w, h, options) for w, h in sizes]
         columns = {key: torch.tensor([row[key] for row in rows]) for key in rows[0]}
         if columns:
             fields = processor._get_mm_fields_config(columns, options)

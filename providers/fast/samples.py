@@ -6,7 +6,7 @@ from io import BytesIO
 import pybase64
 from PIL import Image
 
-from ...core.requests import Json, Payload, RenderRequest
+from ...core.requests import Api, Json, Payload, RenderRequest
 from ...core.samples import TEXT, text_samples
 
 _FEW_SIZES = [[(333, 90), (45, 61)]]
@@ -52,5 +52,5 @@ def _image(size: tuple[int, int], index: int) -> Json:
 
 
 def _request(body: Json, payload: Payload) -> RenderRequest:
-    api = "chat" if "messages" in body else "completion"
+    api: Api = "chat" if "messages" in body else "completion"
     return RenderRequest(api, json.dumps(body).encode(), payload=payload, want_generation=True)

@@ -58,6 +58,12 @@ def picture(size=(64, 48), mode="RGB", kind="jpeg", seed=0, **options):
     return file.getvalue()
 
 
+def damaged_file():
+    """Whole, with a sound header, but with pixels that cannot be decoded."""
+    file = picture((300, 200), kind="webp", lossless=True)
+    return file[:30] + b"\xff" * 30 + file[60:]
+
+
 def exif(orientation):
     tags = Image.Exif()
     tags[0x0112] = orientation
@@ -72,4 +78,5 @@ def image(source, **fields):
 
 
 def look(*sources, **fields):
-    return chat([*map(image, sources), text("What is this?")], **{"mm_payload": "none"} | fields)
+    parts = [part for source in sources for part in (image(source), text("What is this?"))]
+    return chat(parts, **{"mm_payload": "none"} | fields)

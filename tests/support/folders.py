@@ -158,12 +158,10 @@ def _gemma3(path):
     _save(path, "Gemma3ForConditionalGeneration", config, processor)
 
 
-_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 BUILDERS = {
     "qwen2.5": _qwen2_5,
-    "qwen2.5-awq-1m": lambda path: _qwen2_5(
-        path, quantization_config=_AWQ, max_position_embeddings=1_000_000
-    ),
+    "qwen2.5-1m": lambda path: _qwen2_5(path, max_position_embeddings=1_000_000),
     "qwen3": _qwen3,
     "llama3.1": _llama3_1,
     "mistral": _mistral,

@@ -103,8 +103,7 @@ class Pair:
         self.sidecar = Sidecar(source, *shared, *own, **how)
         self.stock = Stock(self.model, *shared)
         self.client = self.sidecar.client
-        self._named = RenderClient(self.sidecar.address, timeout=120)
-        self._named._how["metadata"] = tuple(_ID.items())
+        self._named = RenderClient(self.sidecar.address, timeout=120, metadata=_ID)
 
     def wait_ready(self):
         self.sidecar.wait_ready()
@@ -166,7 +165,11 @@ class Pair:
 
 def _unpacked(data):
     """Serialized tensors differ in field order between processes."""
-    return msgspec.msgpack.decode(data) if data else None
+    item = msgspec.msgpack.decode(data) if data else None
+    for element in (item or {}).values():
+        # Where the item stood in the batch that was first processed, which vLLM's cache decides.
+        element["field"][1].pop("slices", None)
+    return item
 
 
 def _decoded(reply):

@@ -62,6 +62,17 @@ def http_call(port, path, body=None, headers=None, context=None):
         connection.close()
 
 
+def tokenside(*args, stdin=b"", env=None):
+    done = subprocess.run(
+        [BIN / "tokenside", *map(str, args)],
+        input=stdin,
+        capture_output=True,
+        timeout=300,
+        env=os.environ | (env or {}),
+    )
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
+
+
 class Process:
     """A server with `GET /health` on `port`."""
 

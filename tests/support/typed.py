@@ -18,7 +18,7 @@ _AS_JSON = ("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs")
 
 
 def to_typed(body):
-    """None if the typed form cannot say it, as with a missing field or a value of the wrong type."""
+    """None if the typed form cannot say it, as with a value of the wrong type."""
     try:
         return _chat(dict(body)) if "messages" in body else _completion(dict(body))
     except (TypeError, ValueError, KeyError, AttributeError, IndexError):
@@ -62,6 +62,8 @@ def _tool(function):
 
 
 def _message(message):
+    if message.get("content", "") is None and message["role"] != "assistant":
+        raise ValueError("only an assistant's null content means the same as none")
     if "reasoning_content" in message:
         message["reasoning"] = message.pop("reasoning_content")
     if isinstance(message.get("content"), list):

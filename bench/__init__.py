@@ -1,0 +1,1 @@
+"""Benchmarks. They start their own servers on loopback, and want the machine to themselves."""

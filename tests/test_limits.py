@@ -1,0 +1,313 @@
+"""Limits, media URLs and bad input, on a quantized vision model with two workers."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenside.client import CallError
+from tokenside.v1 import request_pb2 as pb
+from tokenside.v1.render_pb2 import RenderChatRequest
+from tokenside.v1.render_pb2_grpc import RenderServiceStub
+
+from .support import folders
+from .support.bodies import calls, chat, image, look, picture, result, text, tool, user
+from .support.media_host import MediaHost
+from .support.pair import HERMES
+from .support.processes import Sidecar, wait_for
+
+ROUTE = "/v1/chat/completions/render"
+FILE = picture()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    (folder / "open").mkdir()
+    for path in (folder / "open" / "a.jpg", folder / "closed.jpg"):
+        path.write_bytes(FILE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sidecar(files):
+    model = shutil.copytree(folders.model("qwen2.5-vl"), files / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": folders.AWQ}))
+    flags = f"""
+        --workers 2 --max-body-mb 4 --max-messages 50 --max-json-depth 20 --max-model-len 4096
+        --max-image-pixels 9000000 --limit-mm-per-prompt.image 4 --max-media-mb 1 --media-timeout 3
+        --allow-private-media-hosts 127.0.0.1 --allowed-media-domains 127.0.0.1 127.0.0.2 localhost
+        --allowed-local-media-path {files / "open"} --default-mm-payload none --cache-mb 1
+        --no-enable-prefix-caching --mm-processor-cache-gb 0 --trust-request-mm-kwargs
+    """
+    with Sidecar(model, *HERMES, *flags.split(), env={"HF_HUB_OFFLINE": "1"}) as sidecar:
+        yield sidecar
+
+
+@pytest.fixture
+def host():
+    with MediaHost() as host:
+        yield host
+
+
+def refused(sidecar, body, words, status=400, **options):
+    with pytest.raises(CallError, match=words) as caught:
+        sidecar.client.chat(body, **options)
+    assert sidecar.post(ROUTE, body)[0] == status
+    assert sidecar.client.chat(chat("Hi")).token_ids
+    return caught.value
+
+
+def test_hashes_are_never_counters(sidecar):
+    hashes = {sidecar.client.chat(look(FILE)).features[0].hash for _ in range(4)}
+    assert len(hashes) == 1
+    assert hashes.pop().startswith("content:")
+
+
+def test_the_default_payload_over_http(sidecar):
+    body = chat([image(FILE)])
+    assert sidecar.post(ROUTE, body)[1]["features"]["kwargs_data"] is None
+    for fields in ({"mm_payload": "tensors"}, {"return_mm_kwargs": True}):
+        assert sidecar.post(ROUTE, body | fields)[1]["features"]["kwargs_data"]
+
+
+def test_body_size(sidecar):
+    error = refused(sidecar, chat("Hi", user="x" * (4 << 20)), "larger than max", 413)
+    assert error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert sidecar.client.chat(chat("Hi", user="x" * (3 << 20))).token_ids
+
+
+def test_json_depth(sidecar):
+    refused(sidecar, b'{"messages": ' + b"[" * 1_000_000, "--max-json-depth")
+    deep = '{"a":' * 30 + "1" + "}" * 30
+    refused(sidecar, chat("Hi", tools=[tool(parameters=json.loads(deep))]), "--max-json-depth")
+    with pytest.raises(CallError, match=r"tools\[0\].*--max-json-depth"):
+        sidecar.client.chat(pb.Chat(tools=[pb.Tool(name="a", parameters_json=deep)]))
+
+
+def test_message_count(sidecar):
+    assert sidecar.client.chat(chat(*["Hi"] * 50)).token_ids
+    assert refused(sidecar, chat(*["Hi"] * 51), "51.*--max-messages").reason == "LIMIT_EXCEEDED"
+    refused(sidecar, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "1000001.*--max-messages")
+    with pytest.raises(CallError, match="--max-messages"):
+        sidecar.client.chat(pb.Chat(messages=[pb.Message()] * 51))
+
+
+def test_image_count_and_pixels(sidecar):
+    refused(sidecar, look(*[FILE] * 5), "--limit-mm-per-prompt")
+    refused(sidecar, look(picture((3001, 3000), "1", "png")), "--max-image-pixels")
+
+
+def test_context_length(sidecar):
+    refused(sidecar, chat("word " * 5000), "maximum context length is 4096")
+    refused(sidecar, chat("word " * 700_000), "maximum context length is 4096")
+    refused(sidecar, look(picture((2000, 2000))), "maximum context length")
+
+
+def test_images_far_over_the_context_are_refused_before_their_pixels(sidecar):
+    body = look(*[picture((3000, 3000), "1", "png")] * 4, mm_payload="tensors")
+    error = refused(sidecar, body, "images take", media_payload="MEDIA_PAYLOAD_TENSORS")
+    assert error.reason == "LIMIT_EXCEEDED"
+
+
+def test_a_named_host_and_its_redirects_work(sidecar, host):
+    expected = sidecar.client.chat(look(FILE))
+    for url in (host.url(FILE), host.redirect(host.url(FILE)), host.url(FILE, headers={})):
+        assert sidecar.client.chat(look(url)) == expected
+
+
+def test_other_private_hosts_are_refused_after_lookup_and_at_a_redirect(sidecar, host):
+    by_name, by_address = host.url(FILE, host="localhost"), host.url(FILE, host="127.0.0.2")
+    for url in (by_name, by_address, host.redirect(by_name), host.redirect(by_address)):
+        error = refused(sidecar, look(url), "--allow-private-media-hosts")
+        assert error.reason == "MEDIA_REFUSED"
+    video = {"type": "video_url", "video_url": {"url": by_name}}
+    refused(sidecar, chat([video]), "--allow-private-media-hosts")
+    assert set(host.hits) == {"/2", "/3"}  # The two redirects, and neither target.
+
+
+def test_vllms_own_media_flags_keep_their_meaning(sidecar, host, files):
+    refused(sidecar, look(host.url(FILE, host="127.0.0.3")), "allowed domains")
+    assert sidecar.client.chat(look(f"file://{files}/open/a.jpg")) == sidecar.client.chat(
+        look(FILE)
+    )
+    for path in ("closed.jpg", "open/../closed.jpg"):
+        refused(sidecar, look(f"file://{files}/{path}"), "--allowed-local-media-path")
+    refused(sidecar, look("inline:0"), "must be either")
+
+
+def test_downloads_that_go_wrong(sidecar, host, files):
+    large = FILE + bytes(600_000)
+    refused(sidecar, look(host.url(large * 2)), "--max-media-mb")
+    refused(
+        sidecar, look(host.url(large, headers={}), host.url(large, headers={})), "--max-media-mb"
+    )
+    refused(sidecar, look(host.url(b"", status=503)), "HTTP 503", 422)
+    refused(sidecar, look(host.redirect(f"/{len(host.files)}")), "redirects", 422)
+    refused(sidecar, look(host.redirect(f"file://{files}/closed.jpg")), "Could not fetch", 422)
+    refused(
+        sidecar, look(host.url(FILE, headers={"Content-Length": 10**5})), "Could not fetch", 422
+    )
+    with pytest.raises(CallError, match=r"FAILED_PRECONDITION.*--media-timeout"):
+        sidecar.client.chat(look(host.url(FILE, delay=60)))
+
+
+def test_a_slow_host_holds_up_no_other_request(sidecar, host):
+    with ThreadPoolExecutor(6) as threads:
+        slow = [
+            threads.submit(sidecar.client.chat, look(host.url(FILE, delay=60))) for _ in range(6)
+        ]
+        wait_for(lambda: len(host.hits) == 6)
+        expected = sidecar.client.chat(look(host.url(FILE)))
+        assert not any(call.done() for call in slow)
+        host.release.set()
+        assert [call.result() for call in slow] == [expected] * 6
+
+
+def test_a_cancelled_download_is_dropped(sidecar, host):
+    body = json.dumps(look(host.url(FILE, delay=60))).encode()
+    call = RenderServiceStub(sidecar.client.channel).RenderChat.future(
+        RenderChatRequest(openai_json=body)
+    )
+    wait_for(lambda: host.hits)
+
+    def connections():
+        held = [c for worker in sidecar.workers() for c in worker.net_connections("tcp")]
+        return [c for c in held if c.raddr and c.raddr.port == host.server_port]
+
+    assert connections()
+    call.cancel()
+    wait_for(lambda: not connections(), 2)
+
+
+def test_text_does_not_wait_behind_tensors(sidecar):
+    def tensors(seed):
+        body = look(picture((1700, 1700), seed=seed))
+        return sidecar.client.chat(body, media_payload="MEDIA_PAYLOAD_TENSORS")
+
+    with ThreadPoolExecutor(12) as threads:
+        heavy = [threads.submit(tensors, seed) for seed in range(12)]
+        wait_for(lambda: sidecar.metrics()["tokenside_queue_depth"] >= 5)
+        assert sidecar.client.chat(chat("Hi")).token_ids
+        assert sidecar.metrics()["tokenside_queue_depth"] > 0
+    assert all(call.result().features[0].tensors for call in heavy)
+
+
+KEYS = """model messages prompt role content type text image_url url uuid tools function name parameters
+    tool_calls tool_call_id arguments tool_choice max_tokens n stop seed logit_bias response_format
+    json_schema structured_outputs chat_template_kwargs mm_processor_kwargs media_io_kwargs image
+    truncate_prompt_tokens cache_salt kv_transfer_params prompt_token_ids mm_payload stream echo
+    reasoning continue_final_message add_generation_prompt documents vllm_xargs prompt_embeds
+    image_embeds audio_url input_audio suffix priority request_id bad_words""".split()  # noqa: SIM905
+# No string here can be a URL: the fuzzer must not make the server call anything.
+WORDS = st.sampled_from(
+    [*KEYS, "", "user", "tool", "auto", "none", "<|image_pad|>", "\ud800", "\0", "{"]
+)
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers(-2, 2**70) | st.floats() | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=5,
+)
+SEEDS = [
+    chat(
+        user([text("Hi"), image(FILE)]), calls("{}"), result(0), tools=[tool()], tool_choice="auto"
+    ),
+    {"prompt": ["One", "Two"], "max_tokens": 3},
+    {"prompt": [[1, 2]]},
+]
+
+
+def containers(value):
+    if isinstance(value, dict | list):
+        yield value
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from containers(inner)
+
+
+def survives(call):
+    try:
+        call()
+    except CallError as error:
+        assert error.code.name in ("INVALID_ARGUMENT", "NOT_FOUND"), error
+        assert error.reason
+
+
+@settings(max_examples=600)
+@given(st.data())
+def test_fuzzed_json(sidecar, data):
+    body = json.loads(json.dumps(data.draw(st.sampled_from(SEEDS))))
+    is_chat = "messages" in body
+    for _ in range(data.draw(st.integers(1, 3))):
+        spots = list(containers(body))
+        spot = spots[data.draw(st.integers(0, len(spots) - 1))]
+        if isinstance(spot, list):
+            spot.insert(0, data.draw(JUNK))
+        else:
+            spot[data.draw(st.sampled_from([*spot] * 5 + KEYS))] = data.draw(JUNK)
+    call = sidecar.client.chat if is_chat else sidecar.client.completion
+    survives(lambda: call(body, return_generation=True, return_text=True))
+    status, _ = sidecar.post(ROUTE if is_chat else "/v1/completions/render", body)
+    assert status in (200, 400, 404, 501)
+
+
+STRINGS = WORDS.filter(lambda word: word != "\ud800")
+JSON_TEXT = STRINGS | st.dictionaries(WORDS, JUNK, max_size=2).map(json.dumps)
+
+
+def some(kind, **fields):
+    return st.fixed_dictionaries({}, optional=fields).map(lambda chosen: kind(**chosen))
+
+
+MEDIA = some(pb.Media, data=st.sampled_from([FILE, FILE[:99], b"x"]), detail=STRINGS, uuid=STRINGS)
+MESSAGES = st.builds(
+    pb.Message, role=st.sampled_from(["user", "assistant", "tool"]), content=STRINGS
+) | some(
+    pb.Message,
+    role=st.sampled_from(["user", "assistant", "tool", "system", "other"]),
+    parts=st.lists(some(pb.ContentPart, text=STRINGS, media=MEDIA), max_size=2),
+    tool_calls=st.lists(
+        some(pb.ToolCall, id=STRINGS, name=STRINGS, arguments=JSON_TEXT), max_size=2
+    ),
+    reasoning=STRINGS,
+)
+SHARED = {
+    "truncate_prompt_tokens": st.integers(-3, 2**62),
+    "truncation_side": st.integers(0, 3),
+    "cache_salt": STRINGS,
+    "extra_json": JSON_TEXT,
+}
+CHATS = some(
+    pb.Chat,
+    tools=st.lists(some(pb.Tool, name=STRINGS, parameters_json=JSON_TEXT), max_size=2),
+    tool_choice=some(pb.ToolChoice, mode=STRINGS, function=STRINGS),
+    chat_template_kwargs_json=JSON_TEXT,
+    mm_processor_kwargs_json=JSON_TEXT,
+    continue_final_message=st.booleans(),
+    **SHARED,
+)
+ID_LISTS = st.lists(
+    st.builds(pb.TokenList, token_ids=st.lists(st.integers(0, 2**32 - 1), max_size=3))
+)
+COMPLETIONS = some(
+    pb.Completion, texts=st.lists(STRINGS, max_size=2), token_lists=ID_LISTS, **SHARED
+)
+
+
+@settings(max_examples=400)
+@given(CHATS, st.lists(MESSAGES, max_size=3), COMPLETIONS, st.integers(0, 4))
+def test_fuzzed_typed_requests(sidecar, request, messages, completion, payload):
+    options = {"return_generation": True, "return_text": True, "media_payload": payload}
+    survives(lambda: sidecar.client.chat(pb.Chat(messages=messages), **options))
+    request.messages.extend(messages)
+    survives(lambda: sidecar.client.chat(request, **options))
+    survives(lambda: sidecar.client.completion(completion, **options))
+
+
+def test_nothing_here_ended_a_worker(sidecar):
+    assert not [key for key in sidecar.metrics() if key[0] == "tokenside_worker_restarts_total"]
+    assert "ERROR" not in sidecar.log
