@@ -29,6 +29,12 @@ test: $(READY) ## Run the tests
 bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 	$(BIN)/python -m bench.render $(ARGS)
 
+soak: $(READY) ## Send 50,000 checked requests while killing workers
+	$(BIN)/python -m bench.soak $(ARGS)
+
+scale: $(READY) ## Measure very large requests, and refusals past the limits
+	$(BIN)/python -m bench.scale
+
 lint: $(READY) ## Run ruff, mypy and buf
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -52,4 +58,4 @@ lock: | $(UV) ## Pin the dependencies again after a change to pyproject.toml
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 		pyproject.toml --group dev -o requirements/dev.txt
 
-.PHONY: help setup demo test bench lint check proto lock
+.PHONY: help setup demo test bench soak scale lint check proto lock

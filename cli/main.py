@@ -6,10 +6,10 @@ import sys
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
-from . import render, serve
+from . import render, serve, verify
 from .options import read_environment
 
-_COMMANDS = {"serve": serve, "render": render}
+_COMMANDS = {"serve": serve, "render": render, "verify": verify}
 
 
 def main() -> None:

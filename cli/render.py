@@ -12,7 +12,7 @@ from .saved import Saved, read_saved
 if TYPE_CHECKING:
     from tokenside.v1.prompt_pb2 import RenderedPrompt
 
-    from ..client import RenderClient
+    from ..client import CallError, RenderClient
 
 SUMMARY = "render saved requests and show their tokens"
 USAGE = "[FILE] (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
             try:
                 prompts = render(client, request, model=name, return_text=bool(args.json))
             except CallError as error:
-                if error.reason in ("", "BAD_API_KEY", "NOT_READY"):
+                if not is_refusal(error):
                     raise
                 refused = True
                 print(printable(f"{request.where}: {error}"), file=sys.stderr)
@@ -64,6 +64,11 @@ def render(client: "RenderClient", request: Saved, **options: object) -> "list[R
     if request.api == "chat":
         return [client.chat(request.body, **options)]
     return client.completion(request.body, **options)
+
+
+def is_refusal(error: "CallError") -> bool:
+    """Whether it is about this one request, so that the next may still work."""
+    return error.code.name not in ("UNAVAILABLE", "UNAUTHENTICATED", "UNIMPLEMENTED")
 
 
 def _plain(prompt: "RenderedPrompt") -> dict[str, object]:

@@ -16,7 +16,7 @@ SURROGATE_MESSAGE = (
     "The request holds half of a surrogate pair (an escape from \\ud800 to \\udfff on its own), "
     "which is not text. Cut strings between characters, not between UTF-16 units."
 )
-_COUNT_FIRST_BYTES = 1 << 20
+_COUNT_FIRST_BYTES = 3 << 20
 
 
 class _Skipped(msgspec.Struct, gc=False):

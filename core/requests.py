@@ -9,18 +9,12 @@ Api = Literal["chat", "completion"]
 Payload = Literal["none", "metadata", "tensors", "source"]
 
 
-@dataclass(frozen=True, slots=True)
-class InlineMedia:
-    data: bytes
-    mime_type: str
-
-
 @dataclass(slots=True)
 class RenderRequest:
     api: Api
     body: bytes | Callable[[], Json]
     """The JSON text, or a function that builds the body anew: vLLM changes what it is given."""
-    inline: dict[str, InlineMedia] = field(default_factory=dict)
+    inline: dict[str, bytes] = field(default_factory=dict)
     """Media that came as bytes, under the stand-in URL that the body has in their place."""
     model: str = ""
     payload: Payload | None = None

@@ -22,6 +22,7 @@ class Features(TypedDict):
     mm_hashes: dict[str, list[str]]
     mm_placeholders: dict[str, list[Span]]
     kwargs_data: dict[str, list[str | None]] | None
+    kwargs_refs: None
     mm_metadata: dict[str, list[str | None]] | None
 
 

@@ -1,5 +1,7 @@
 """Requests that touch the places where two renderers tend to part."""
 
+import base64
+
 from .requests import Json
 
 TEXT = (
@@ -43,3 +45,11 @@ def text_samples() -> list[Json]:
         {"messages": [question, *tool_turns], "tools": [_TOOL], "tool_choice": "none"},
         {"messages": [question], "tools": [_TOOL]},
     ]
+
+
+def image_sample() -> Json:
+    """A grey ramp as a PGM file, large enough to meet a lowered cap on pixels."""
+    file = b"P5 1280 900 255\n" + bytes(range(256)) * (5 * 900)
+    url = f"data:image/x-portable-graymap;base64,{base64.b64encode(file).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    return {"messages": [{"role": "user", "content": parts}]}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from .address import Address
 
 MIB = 1 << 20
+_CACHE_SHARES = {"segments": 0.5, "tensors": 0.48, "layouts": 0.02}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +63,9 @@ class RenderSettings:
     limits: Limits = Limits()
     logs: LogSettings = LogSettings()
 
-    @property
-    def worker_cache_bytes(self) -> int:
-        return int(self.cache_mb * MIB / self.workers)
+    def cache_bytes(self, cache: str) -> int:
+        """One worker's budget for one of its caches."""
+        return int(self.cache_mb * MIB / self.workers * _CACHE_SHARES[cache])
 
 
 @dataclass(frozen=True, slots=True)

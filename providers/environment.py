@@ -45,3 +45,6 @@ def prepare_for_rendering(max_image_pixels: int) -> None:
         VLLM_USE_FASTOKENS="0",
         VLLM_ALLOW_RUNTIME_LORA_UPDATING="0",
     )
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Or a download leaves a thread behind, even with no bar to draw.

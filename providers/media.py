@@ -1,7 +1,8 @@
 """How vLLM gets a request's media: inline bytes, guarded downloads, and headers for pixels."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pybase64
 from vllm.config import ModelConfig
@@ -10,34 +11,43 @@ from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector, Medi
 from ..core.requests import Json
 from .download import download
 from .fast.image_header import HeaderImageIO
-from .run import CURRENT
+from .run import CURRENT, Run
+
+_URL_KEYS = frozenset({"image_url", "audio_url", "video_url"})
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("tokenside")
 class Connector(MediaConnector):
     """vLLM makes one for each message that has media."""
 
+    def fetch_image(self, image_url: str, *, image_mode: str | None = "RGB") -> Any:
+        run = CURRENT.get()
+        image = self.load_from_url(image_url, self._loader(image_mode, run))
+        run.images.append(image.original_bytes)
+        return image
+
     async def fetch_image_async(self, image_url: str, *, image_mode: str | None = "RGB") -> Any:
         run = CURRENT.get()
         place = len(run.images)  # Taken before the wait: downloads end in any order.
         run.images.append(b"")
-        image_io = self._image_io(image_mode)
-        if "image_layout" in run.paths:
-            image_io = HeaderImageIO(image_io, run)
-        image = await self.load_from_url_async(image_url, image_io)
+        image = await self.load_from_url_async(image_url, self._loader(image_mode, run))
         run.images[place] = image.original_bytes
         return image
 
-    def load_from_url(self, *_: object, **__: object) -> NoReturn:
-        raise RuntimeError("vLLM's blocking loader would pass by the address guard")
+    def _loader(self, image_mode: str | None, run: Run) -> MediaIO:
+        loader = self._image_io(image_mode)
+        return HeaderImageIO(loader, run) if "image_layout" in run.paths else loader
+
+    def load_from_url(self, url: str, media_io: MediaIO, **_: object) -> Any:
+        if not _is_at_hand(url):
+            raise RuntimeError("vLLM's blocking download would pass by the address guard")
+        if url.startswith("data:"):
+            return self._load_data_url(url, media_io)
+        return media_io.load_bytes(CURRENT.get().inline[url])
 
     async def load_from_url_async(self, url: str, media_io: MediaIO, **_: object) -> Any:
-        run = CURRENT.get()
-        scheme = url[:8].lower()
-        if scheme.startswith("inline:") and url in run.inline:
-            return media_io.load_bytes(run.inline[url].data)
-        if scheme.startswith("data:"):
-            return self._load_data_url(url, media_io)
+        if _is_at_hand(url):
+            return self.load_from_url(url, media_io)
         # vLLM checks the scheme, --allowed-media-domains and --allowed-local-media-path, and
         # then asks its connection for the bytes.
         self.connection = _Connection()
@@ -65,20 +75,34 @@ async def embed_media(body: Json, config: ModelConfig) -> None:
 
     mistral_common would download each one a second time, past the guard.
     """
-    inline = CURRENT.get().inline
     connector = Connector(
         allowed_local_media_path=config.allowed_local_media_path,
         allowed_media_domains=config.allowed_media_domains,
     )
-    for message in body["messages"]:
+    for kind, holder, key in _urls(body):
+        if not (url := holder[key]).startswith("data:"):
+            data = await connector.load_from_url_async(url, _AsBytes())
+            # Any type of the right kind will do: the bytes decide how they are read.
+            mime_type = "audio/wav" if kind == "audio_url" else "image/png"
+            holder[key] = f"data:{mime_type};base64,{pybase64.b64encode_as_string(data)}"
+
+
+def may_wait(body: Json) -> bool:
+    """Whether any of the body's media has to be fetched."""
+    return not all(_is_at_hand(holder[key]) for _, holder, key in _urls(body))
+
+
+def _is_at_hand(url: str) -> bool:
+    return url.startswith("data:") or (url.startswith("inline:") and url in CURRENT.get().inline)
+
+
+def _urls(body: Json) -> Iterator[tuple[str, Json, str]]:
+    """Each media URL's kind, and the dict and key that hold it. The body may have any shape."""
+    messages = body.get("messages")
+    for message in messages if isinstance(messages, list) else ():
         content = message.get("content") if isinstance(message, dict) else None
         for part in content if isinstance(content, list) else ():
-            for key in {"image_url", "audio_url"}.intersection(part if type(part) is dict else ()):
-                holder, name = (part[key], "url") if isinstance(part[key], dict) else (part, key)
-                url = holder.get(name)
-                if isinstance(url, str) and url and not url.startswith("data:"):
-                    data = await connector.load_from_url_async(url, _AsBytes())
-                    mime_type = inline[url].mime_type if url in inline else ""
-                    # Any type of the right kind will do: the bytes decide how they are read.
-                    mime_type = mime_type or ("image/png" if key == "image_url" else "audio/wav")
-                    holder[name] = f"data:{mime_type};base64,{pybase64.b64encode_as_string(data)}"
+            for kind in _URL_KEYS.intersection(part) if isinstance(part, dict) else ():
+                holder, key = (part[kind], "url") if isinstance(part[kind], dict) else (part, kind)
+                if holder.get(key) and isinstance(holder[key], str):
+                    yield kind, holder, key

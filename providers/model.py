@@ -10,7 +10,6 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMClientError
-from vllm.renderers.chat_utils import has_non_text_content
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from ..core.errors import RequestError
@@ -26,7 +25,7 @@ from .fast.renderer import fast_twin
 from .fast.reply import render_directly
 from .fast.tokenizer import FastTokenizer
 from .flags import parse_render_flags
-from .media import embed_media
+from .media import embed_media, may_wait
 from .run import CURRENT, Run, StepAside
 from .sampling import set_by_client
 from .text import TextCodec
@@ -42,21 +41,20 @@ class Model:
         flags = parse_render_flags(settings.vllm_args)
 
         begin("loading the configuration")
-        config = stock.load_config(flags, settings.worker_cache_bytes // 2)
+        config = stock.load_config(flags, settings.cache_bytes("tensors"))
         hash_model = settings.hash_model or config.model_config.model
 
         begin("loading the tokenizer, template and processor")
         renderer = stock.load_renderer(config, hash_model)
         self.stock = stock.build_serving(flags, renderer)
         self.info = describe(self.stock, hash_model)
-        self._reads_urls = is_mistral_tokenizer(renderer.tokenizer)
+        self._reads_urls = is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor
 
         tokenizer = self.layout = None
         if settings.fast_paths:
             begin("building the fast paths")
-            cache_bytes = settings.worker_cache_bytes // 2
-            tokenizer = self._build("tokenizer", lambda: FastTokenizer(renderer, cache_bytes))
-            self.layout = self._build("image_layout", lambda: ImageLayout(renderer))
+            tokenizer = self._build("tokenizer", FastTokenizer, renderer, "segments")
+            self.layout = self._build("image_layout", ImageLayout, renderer, "layouts")
         else:
             self.info.paths_off = dict.fromkeys(FAST_PATHS, "--no-fast-paths")
         self._fast = copy.copy(self.stock)
@@ -64,9 +62,9 @@ class Model:
         self._fast.online_renderer.renderer = fast_twin(renderer, tokenizer, self.layout)
         self.codec = TextCodec(self.stock, self._fast, flags.max_tokenize_tokens)
 
-    def _build(self, path: str, build: Callable[[], Any]) -> Any:
+    def _build(self, path: str, kind: type, renderer: object, cache: str) -> Any:
         try:
-            return build()
+            return kind(renderer, self.settings.cache_bytes(cache))
         except StepAside as reason:
             self.info.paths_off[path] = str(reason)
             return None
@@ -94,9 +92,9 @@ class Model:
     async def _render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         start = perf_counter()
         body = self._body(request)
-        run.has_media = has_non_text_content(body.get("messages"))
+        run.may_wait = may_wait(body)
         run.images = []
-        if run.has_media and self._reads_urls and "image" in self.info.modalities:
+        if self._reads_urls:
             await embed_media(body, self.stock.model_config)
         try:
             parsed = _SCHEMAS[request.api].model_validate(body, from_attributes=True)

@@ -16,6 +16,8 @@ def from_reply(reply: ErrorResponse) -> RequestError:
     reason = _REASONS.get(error.code, Reason.INVALID_REQUEST)
     # Tokenside sets that variable from its own flag.
     message = error.message.replace("VLLM_MAX_IMAGE_PIXELS", "--max-image-pixels")
+    if message.startswith("At most") and "--limit" not in message:
+        message += " See --limit-mm-per-prompt."
     return RequestError(message, error.param, reason, status=error.code, kind=error.type)
 
 

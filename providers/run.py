@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from ..core.requests import InlineMedia, Payload
+from ..core.requests import Payload
 from ..core.results import Report
 from ..core.settings import Limits
 
@@ -22,9 +22,9 @@ class Run:
     report: Report = field(default_factory=Report)
     waiting: Callable[[], AbstractContextManager[object]] = nullcontext
     """Entered while the render waits for the network, and its worker is free."""
-    inline: Mapping[str, InlineMedia] = field(default_factory=dict)
+    inline: Mapping[str, bytes] = field(default_factory=dict)
     payload: Payload = "none"
-    has_media: bool = False
+    may_wait: bool = False
     images: list[bytes] = field(default_factory=list)
     """The request's image files, in order."""
     downloads: dict[str, bytes] = field(default_factory=dict)

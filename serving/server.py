@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Protocol
 
 from ..core.address import Address
+from ..core.heap import keep_freed_memory
 from ..core.settings import ServerSettings
 from . import access
 from .calls import Calls
@@ -39,6 +40,7 @@ class Server:
         self._signals = asyncio.Queue[int]()
 
     async def run(self, service: Service) -> None:
+        keep_freed_memory()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         async with AsyncExitStack() as stack:

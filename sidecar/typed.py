@@ -6,13 +6,13 @@ from tokenside.v1 import request_pb2 as pb
 
 from ..core.errors import RequestError
 from ..core.json_text import check_message_count, read_object
-from ..core.requests import InlineMedia, Json
+from ..core.requests import Json
 from ..core.settings import Limits
 
 _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 
 
-def chat_body(chat: pb.Chat, inline: dict[str, InlineMedia], limits: Limits) -> Json:
+def chat_body(chat: pb.Chat, inline: dict[str, bytes], limits: Limits) -> Json:
     """Puts inline files into `inline`, under the stand-in URLs that the body then has."""
     check_message_count(len(chat.messages), limits)
     inline.clear()
@@ -63,7 +63,7 @@ def _with_extra(body: Json) -> Json:
     return body | extra
 
 
-def _message(message: pb.Message, where: str, inline: dict[str, InlineMedia]) -> Json:
+def _message(message: pb.Message, where: str, inline: dict[str, bytes]) -> Json:
     turn: Json = {field.name: value for field, value in message.ListFields()}
     if "role" not in turn:
         raise RequestError(f'{where} has no role. Set one, such as "user".', f"{where}.role")
@@ -83,7 +83,7 @@ def _message(message: pb.Message, where: str, inline: dict[str, InlineMedia]) ->
     return turn
 
 
-def _parts(message: pb.Message, where: str, inline: dict[str, InlineMedia]) -> Iterator[Json]:
+def _parts(message: pb.Message, where: str, inline: dict[str, bytes]) -> Iterator[Json]:
     for index, part in enumerate(message.parts):
         field = f"{where}.parts[{index}]"
         match part.WhichOneof("part"):
@@ -95,7 +95,7 @@ def _parts(message: pb.Message, where: str, inline: dict[str, InlineMedia]) -> I
                 raise RequestError(f"{field} is empty. Set text or media.", field)
 
 
-def _image(media: pb.Media, field: str, inline: dict[str, InlineMedia]) -> Json:
+def _image(media: pb.Media, field: str, inline: dict[str, bytes]) -> Json:
     if media.modality not in ("", "image"):
         raise RequestError(
             f'{field}.modality is {media.modality!r}. It must be "image"; '
@@ -105,7 +105,7 @@ def _image(media: pb.Media, field: str, inline: dict[str, InlineMedia]) -> Json:
     url = media.url
     if data := media.data:
         url = f"inline:{len(inline)}"
-        inline[url] = InlineMedia(data, media.mime_type)
+        inline[url] = data
     if not url:
         raise RequestError(f"{field} has no source. Set url or data.", field)
     part: Json = {"type": "image_url", "image_url": {"url": url}}

@@ -13,6 +13,7 @@ from time import perf_counter
 import uvloop
 
 from ..core.errors import Reason, RequestError
+from ..core.heap import keep_freed_memory
 from ..core.results import FAST_PATHS
 from ..providers.fast.check import warm_up
 from ..providers.model import Model
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 def work(model: Model, front: socket.socket) -> None:
     os.nice(5)  # With every core busy, the front must still answer its health checks.
+    keep_freed_memory()
     uvloop.run(_Worker(model).run(front))
 
 

@@ -15,7 +15,7 @@ from tokenside.v1.render_pb2 import RenderChatRequest
 from tokenside.v1.render_pb2_grpc import RenderServiceStub
 
 from .support import folders
-from .support.bodies import calls, chat, image, look, picture, result, text, tool, user
+from .support.bodies import calls, chat, image, look, picture, prose, result, text, tool, user
 from .support.media_host import MediaHost
 from .support.pair import HERMES
 from .support.processes import Sidecar, wait_for
@@ -93,7 +93,7 @@ def test_json_depth(sidecar):
 def test_message_count(sidecar):
     assert sidecar.client.chat(chat(*["Hi"] * 50)).token_ids
     assert refused(sidecar, chat(*["Hi"] * 51), "51.*--max-messages").reason == "LIMIT_EXCEEDED"
-    refused(sidecar, b'{"messages": [' + b"{}," * 1_000_000 + b"{}]}", "1000001.*--max-messages")
+    refused(sidecar, b'{"messages": [' + b"{}," * 1_200_000 + b"{}]}", "1200001.*--max-messages")
     with pytest.raises(CallError, match="--max-messages"):
         sidecar.client.chat(pb.Chat(messages=[pb.Message()] * 51))
 
@@ -110,7 +110,7 @@ def test_context_length(sidecar):
 
 
 def test_images_far_over_the_context_are_refused_before_their_pixels(sidecar):
-    body = look(*[picture((3000, 3000), "1", "png")] * 4, mm_payload="tensors")
+    body = look(*[picture((3000, 3000), "L", "png")] * 4, mm_payload="tensors")
     error = refused(sidecar, body, "images take", media_payload="MEDIA_PAYLOAD_TENSORS")
     assert error.reason == "LIMIT_EXCEEDED"
 
@@ -196,6 +196,25 @@ def test_text_does_not_wait_behind_tensors(sidecar):
         assert sidecar.client.chat(chat("Hi")).token_ids
         assert sidecar.metrics()["tokenside_queue_depth"] > 0
     assert all(call.result().features[0].tensors for call in heavy)
+
+
+def test_memory_levels_off(sidecar):
+    stub = RenderServiceStub(sidecar.client.channel)
+
+    def send(number):
+        body = look(picture((30 + number % 200, 30 + number // 200), seed=number))
+        body["messages"].append(user(f"{number} " + prose()[number * 100 :][:6000]))
+        request = RenderChatRequest(openai_json=json.dumps(body).encode())
+        request.options.media_payload = 1 + number % 3
+        call = stub.RenderChat.future(request)
+        return call.cancel() if number % 10 == 0 else call.result()
+
+    sizes = []
+    with ThreadPoolExecutor(4) as threads:
+        for start in range(0, 2400, 800):
+            list(threads.map(send, range(start, start + 800)))
+            sizes.append(sum(process.memory_full_info().uss for process in sidecar.processes()))
+    assert sizes[2] - sizes[1] < 5e6  # These 800 requests and replies hold over 30 MB.
 
 
 KEYS = """model messages prompt role content type text image_url url uuid tools function name parameters

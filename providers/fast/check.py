@@ -3,6 +3,8 @@
 from collections.abc import Set
 from dataclasses import replace
 
+from PIL import Image
+
 from ...core.errors import RequestError
 from ...core.requests import RenderRequest
 from ...core.results import FAST_PATHS, Rendered
@@ -51,6 +53,7 @@ async def warm_up(model: Model, paths: Set[str]) -> None:
     """Pays for first-use imports and compilation. A model may refuse any of these requests."""
     requests = text_checks([])
     if "image" in model.info.modalities:
+        Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
         requests += image_checks(False, 1) + image_checks(False, 1, "tensors")
     for request in requests:
         await _outcome(model, request, Run(model.settings.limits, paths))

@@ -1,31 +1,41 @@
 """The `image_layout` fast path: vLLM's hashing and prompt updates, without its pixel work."""
 
 import copy
+from contextlib import suppress
 from typing import Any
 
 import torch
-from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems
+from cachetools import LRUCache
+from vllm.multimodal.inputs import (
+    MultiModalBatchedField,
+    MultiModalFieldElem,
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+)
 from vllm.multimodal.processing import ProcessorInputs
 from vllm.multimodal.processing.processor import MultiModalProcessingResult
 from vllm.renderers import BaseRenderer
 
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json
-from ..run import Run, StepAside
+from ..run import CURRENT, Run, StepAside
 from .image_families import family_of
 from .image_header import decoded, is_pixelless
 
 # vLLM refuses a prompt over the context only after processing its images: gigabytes, at worst.
 _HOPELESS = 2
+_SMALL = MultiModalBatchedField(keep_on_cpu=True)
+Layout = tuple[MultiModalKwargsItems, Json]
 
 
 class ImageLayout:
-    def __init__(self, stock: BaseRenderer) -> None:
+    def __init__(self, stock: BaseRenderer, cache_bytes: int) -> None:
         processor = stock.mm_processor
         if processor is None or not processor.info.allowed_mm_limits.get("image"):
             raise StepAside("the model takes no images")
         self.family = family_of(processor.info)
         self._stock, self._processor = stock, processor
+        self._layouts = LRUCache[object, Layout](cache_bytes, _bytes_of)
         self._pixelless = copy.copy(stock)
         self._pixelless.mm_processor = copy.copy(processor)
         self._pixelless.mm_processor._cached_apply_hf_processor = self._without_pixels
@@ -70,19 +80,36 @@ class ImageLayout:
             )
 
     def _without_pixels(self, inputs: ProcessorInputs, _timing: object) -> Any:
-        processor, options = self._processor, inputs.hf_processor_mm_kwargs
         images = inputs.mm_data_items["image"]
-        sizes = map(images.get_image_size, range(len(images)))
-        rows = [self.family.metadata(processor.info, w, h, options) for w, h in sizes]
-        columns = {key: torch.tensor([row[key] for row in rows]) for key in rows[0]}
-        if columns:
-            fields = processor._get_mm_fields_config(columns, options)
-            items = MultiModalKwargsItems.from_hf_inputs(columns, fields)
-        else:
-            items = MultiModalKwargsItems({"image": [MultiModalKwargsItem() for _ in rows]})
+        sizes = tuple(map(images.get_image_size, range(len(images))))
+        # All the sizes together: in some families one image's layout depends on the others.
+        key = (sizes, *inputs.hf_processor_mm_kwargs.items())
+        hit = key in self._layouts
+        CURRENT.get().report.caches.append(("layouts", int(hit), int(not hit)))
+        items, updates = self._layouts[key] if hit else self._new_layout(key, inputs)
         return MultiModalProcessingResult(
-            prompt_ids=processor._postprocess_prompt(inputs.prompt),
+            prompt_ids=self._processor._postprocess_prompt(inputs.prompt),
             kwargs=items,
-            hashes=processor._get_mm_hashes(inputs),
-            prompt_updates=processor._get_mm_prompt_updates(inputs.mm_data_items, options, items),
+            hashes=self._processor._get_mm_hashes(inputs),
+            prompt_updates=updates,
         )
+
+    def _new_layout(self, key: tuple[Any, ...], inputs: ProcessorInputs) -> Layout:
+        processor, options = self._processor, inputs.hf_processor_mm_kwargs
+        rows = [self.family.metadata(processor.info, w, h, options) for w, h in key[0]]
+        items = MultiModalKwargsItems({"image": list(map(_item, rows))})
+        layout = items, processor._get_mm_prompt_updates(inputs.mm_data_items, options, items)
+        with suppress(ValueError):  # It is larger than the whole cache.
+            self._layouts[key] = layout
+        return layout
+
+
+def _item(metadata: Json) -> MultiModalKwargsItem:
+    return MultiModalKwargsItem(
+        {key: MultiModalFieldElem(torch.tensor(value), _SMALL) for key, value in metadata.items()}
+    )
+
+
+def _bytes_of(layout: Layout) -> int:
+    updates = (update for choices in layout[1]["image"] for update in choices)
+    return sum(2000 + 8 * len(update.content.full) for update in updates)

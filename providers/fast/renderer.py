@@ -1,7 +1,7 @@
 """A twin of the stock renderer that runs its stages inline, and calls the other fast paths."""
 
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -22,15 +22,12 @@ class _Fast(BaseRenderer):
     layout: ImageLayout | None
 
     async def render_chat_async(self, *args: Any, **kwargs: Any) -> Any:
-        if CURRENT.get().has_media:  # Only the asynchronous way can wait for a download.
+        if CURRENT.get().may_wait:  # Only the asynchronous way can wait for a download.
             return await super().render_chat_async(*args, **kwargs)
         return self.render_chat(*args, **kwargs)
 
     async def render_cmpl_async(self, *args: Any, **kwargs: Any) -> Any:
         return self.render_cmpl(*args, **kwargs)
-
-    async def _render_with_timeout(self, rendering: Awaitable[Any]) -> Any:
-        return await rendering  # The front ends a worker that takes too long.
 
     def _tokenize_prompt(self, prompt: Json, params: TokenizeParams) -> Json:
         run, start = CURRENT.get(), perf_counter()
@@ -66,7 +63,7 @@ def fast_twin(
     twin = copy.copy(stock)
     twin.__class__ = type(f"Fast{type(stock).__name__}", (_Fast, type(stock)), {})
     twin.fast_tokenizer, twin.layout = tokenizer, layout
-    # vLLM binds these to its thread pools when it builds a renderer.
+    # vLLM binds these to its thread pools, where they would not find the current run.
     twin._tokenize_text_prompt_async = partial(_inline, twin._tokenize_text_prompt)
     twin._process_multimodal_async = partial(_inline, twin._process_multimodal)
     return twin

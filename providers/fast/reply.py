@@ -13,9 +13,10 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender, _hoist_tran
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import RenderedGenerateRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.multimodal.inputs import PlaceholderRange
 
 from ...core.requests import Json
-from ...core.results import Features, Rendered
+from ...core.results import Features, Rendered, Span
 from ..refusals import from_reply
 from ..run import StepAside
 from .packed import pack
@@ -82,13 +83,31 @@ def _unless_refused(result: Any) -> Any:
 
 
 def _features(serving: ServingRender, engine_input: Json, payload: str) -> Features | None:
-    features = serving._extract_mm_features(engine_input, mm_payload=payload)
-    if features is None:
+    if engine_input["type"] != "multimodal":
         return None
-    end = max(s.offset + s.length for spans in features.mm_placeholders.values() for s in spans)
-    if end > len(engine_input["prompt_token_ids"]):
+    spans, end = engine_input["mm_placeholders"], 0
+    for start, length in sorted((s.offset, s.length) for some in spans.values() for s in some):
+        # vLLM allows some overlaps, by a rule that it checks for every token of every span.
+        if start < end or length < 1:
+            raise StepAside("spans")
+        end = start + length
+    hashes = engine_input["mm_hashes"]
+    if end > len(engine_input["prompt_token_ids"]) or hashes.keys() != spans.keys():
         raise StepAside("spans")
-    return features.model_dump()
+    if payload != "none":
+        return serving._extract_mm_features(engine_input, mm_payload=payload).model_dump()
+    return {
+        "mm_hashes": hashes,
+        "mm_placeholders": {modality: list(map(_span, some)) for modality, some in spans.items()},
+        "kwargs_data": None,
+        "kwargs_refs": None,
+        "mm_metadata": None,
+    }
+
+
+def _span(span: PlaceholderRange) -> Span:
+    mask = None if span.is_embed is None else span.is_embed.tolist()
+    return {"offset": span.offset, "length": span.length, "is_embed": mask}
 
 
 def _parser_settings(

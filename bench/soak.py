@@ -1,0 +1,145 @@
+"""`make soak`: 50,000 mixed requests, each checked against stock vLLM, while workers are killed.
+
+No worker is killed in the first half, since a new worker would hide a leak.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import aiohttp
+
+from tests.support.bodies import calls, chat, look, picture, prose, result, tool
+from tests.support.processes import Sidecar
+from tests.support.typed import to_typed
+from tokenside.client import AsyncRenderClient, CallError
+
+from .contenders import PYTHON_FLAGS, Answer, Contender, folder, stock
+from .render import progress
+from .report import table
+
+_CLIENTS = 8
+_REPEATS = 5
+
+
+def distinct_bodies(count: int, chance: random.Random) -> Iterator[dict]:
+    def words(size: int) -> str:
+        start = chance.randrange(len(prose()) - size)
+        return f"{chance.getrandbits(32)} {prose()[start : start + size]}"
+
+    history: list = []
+    for number in range(count):
+        if number % 10 < 5:
+            yield chat(words(chance.randrange(20, 3000)))
+        elif number % 10 < 8:
+            history = history if 0 < len(history) < 16 else [words(200)]
+            history += [calls(json.dumps({"city": words(20)})), result(0, words(1500))]
+            yield chat(*history, tools=[tool()])
+        elif number % 10 < 9:
+            size = chance.randrange(30, 400), chance.randrange(30, 400)
+            yield look(
+                picture(size, kind=chance.choice(["jpeg", "png", "webp", "gif"]), seed=number)
+            )
+        else:
+            yield chat(words(100), temperature=-1) if number % 20 < 10 else chat(words(9000))
+
+
+class Soak:
+    def __init__(self, sidecar: Sidecar, cases: list[tuple[dict, Answer | None]]) -> None:
+        self.sidecar, self.chance, self.reader = sidecar, random.Random(1), Contender(sidecar)
+        self.queue = [case for _ in range(_REPEATS) for case in cases]
+        self.total, self.counts = len(self.queue), Counter()
+        self.memory: list[tuple[int, float]] = []
+        self.slowest_health = 0.0
+
+    async def run(self) -> None:
+        async with (
+            AsyncRenderClient(self.sidecar.address) as self.client,
+            aiohttp.ClientSession(f"http://127.0.0.1:{self.sidecar.port}") as self.http,
+        ):
+            others = [asyncio.create_task(job()) for job in (self._kill, self._cancel, self._probe)]
+            await asyncio.gather(*(self._send_all() for _ in range(_CLIENTS)))
+            for task in others:
+                task.cancel()
+
+    async def _send_all(self) -> None:
+        while self.queue:
+            body, expected = self.queue.pop(0)
+            if (sent := self.total - len(self.queue)) % (self.total // 10) == 0:
+                self.memory.append((sent, await asyncio.to_thread(self.reader.memory_mb)))
+                progress(f"{sent} requests: {dict(self.counts)}")
+            try:
+                self.counts["right" if await self._send(body) == expected else "wrong"] += 1
+            except (CallError, aiohttp.ClientError) as error:
+                progress(f"Lost: {error}")
+                self.counts["lost"] += 1
+
+    async def _send(self, body: dict) -> Answer | None:
+        way = self.chance.choice(["json", "typed", "http"])
+        if way == "http":
+            async with self.http.post("/v1/chat/completions/render", json=body) as reply:
+                if reply.status == 400:
+                    return None
+                reply.raise_for_status()
+                return self.reader.answer(await reply.read())
+        try:
+            prompt = await self.client.chat(to_typed(body) if way == "typed" else body)
+        except CallError as error:
+            if error.reason == "INVALID_REQUEST":
+                return None
+            raise
+        return prompt.token_ids[:], [feature.hash for feature in prompt.features]
+
+    async def _kill(self) -> None:
+        while True:
+            await asyncio.sleep(self.chance.uniform(0.5, 4))
+            if len(self.queue) < self.total // 2 and (workers := self.sidecar.workers()):
+                self.chance.choice(workers).kill()
+                self.counts["workers killed"] += 1
+
+    async def _cancel(self) -> None:
+        while self.queue:
+            with suppress(TimeoutError, CallError):
+                self.counts["extra calls cut short"] += 1
+                await asyncio.wait_for(self.client.chat(self.chance.choice(self.queue)[0]), 0.002)
+            await asyncio.sleep(0.05)
+
+    async def _probe(self) -> None:
+        while True:
+            start = time.monotonic()
+            async with self.http.get("/health") as reply:
+                self.counts["unhealthy"] += reply.status != 200
+            self.slowest_health = max(self.slowest_health, time.monotonic() - start)
+            await asyncio.sleep(0.1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=50_000)
+    count = parser.parse_args().requests // _REPEATS
+    model, cases = folder("qwen2.5-vl"), []
+    progress(f"Asking stock vLLM for {count} answers")
+    reference = stock(model)
+    with reference.server as server:
+        for body in distinct_bodies(count, random.Random(0)):
+            status, reply = server.post("/v1/chat/completions/render", body)
+            cases.append((body, reference.answer(json.dumps(reply)) if status == 200 else None))
+    with Sidecar(model, *PYTHON_FLAGS, "--workers", "2", "--cache-mb", "16") as sidecar:
+        soak = Soak(sidecar, cases)
+        asyncio.run(soak.run())
+    table(["Outcome", "Count"], sorted(({"wrong": 0, "lost": 0} | soak.counts).items()))
+    table(["After requests", "Memory, MB"], soak.memory)
+    print(f"Slowest health check: {soak.slowest_health * 1e3:.0f} ms")
+    growth = max(mb for _, mb in soak.memory[2:]) / soak.memory[1][1]
+    if soak.counts["right"] != soak.total or soak.counts["unhealthy"] or growth > 1.05:
+        sys.exit("The soak failed")
+
+
+if __name__ == "__main__":
+    main()

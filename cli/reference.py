@@ -1,0 +1,89 @@
+"""Asks a live vLLM server what it makes of a request."""
+
+import json
+import ssl
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from typing import Any
+
+from ..core.errors import FatalError, shorten
+from .saved import Saved
+
+_ROUTES = {"chat": "/v1/chat/completions/render", "completion": "/v1/completions/render"}
+# vLLM's /tokenize has no such fields, so it would count a request that sets them differently.
+_BEYOND_TOKENIZE = ("truncate_prompt_tokens", "documents", "suffix")
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    token_ids: list[int]
+    spans: list[tuple[int, int, list[bool]]] = field(default_factory=list)
+    """Each feature's offset, length and mask, in prompt order."""
+    hashes: list[str] = field(default_factory=list)
+
+
+class NotComparable(Exception):
+    pass
+
+
+class Reference:
+    def __init__(self, url: str, api_key: str | None, authorities: str | None) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._tls = ssl.create_default_context()
+        if authorities:
+            self._tls.load_verify_locations(authorities)
+        status, models = self._call("/v1/models", None)
+        if status != 200:
+            raise FatalError(f"{self._url}/v1/models answered {status}. Is it a vLLM server?")
+        self.model: str = models["data"][0].get("root") or ""
+        """MODEL as the server was launched."""
+        self.renders = self._call(_ROUTES["completion"], {"prompt": "a"})[0] not in (403, 404)
+        """`vllm serve` has the render routes only with --enable-scale-out."""
+
+    def render(self, request: Saved) -> list[Prompt] | str:
+        """The prompts, or the message of its refusal."""
+        body = request.body
+        if self.renders:
+            status, reply = self._call(_ROUTES[request.api], body | {"mm_payload": "none"})
+        elif any(map(body.get, _BEYOND_TOKENIZE)) or not isinstance(body.get("prompt", ""), str):
+            raise NotComparable
+        else:
+            status, reply = self._call("/tokenize", body)
+        if status != 200:
+            return shorten(str(reply.get("error", {}).get("message", reply)), 300)
+        if not self.renders:
+            return [Prompt(reply["tokens"])]
+        return [_prompt(one) for one in (reply if isinstance(reply, list) else [reply])]
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._call("/detokenize", {"tokens": token_ids})[1].get("prompt", "?")
+
+    def _call(self, path: str, body: object) -> tuple[int, Any]:
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(self._url + path, data, self._headers)
+            try:
+                reply = urllib.request.urlopen(request, timeout=120, context=self._tls)
+            except urllib.error.HTTPError as refusal:
+                reply = refusal
+            with reply:
+                if reply.status == 401:
+                    raise FatalError(f"{self._url} refuses the key. Set --vllm-api-key")
+                return reply.status, json.load(reply)
+        except (OSError, ValueError, HTTPException) as error:
+            raise FatalError(f"no answer from vLLM at {self._url}{path}: {error}") from None
+
+
+def _prompt(reply: dict[str, Any]) -> Prompt:
+    features = reply.get("features") or {"mm_placeholders": {}}
+    items = sorted(
+        ((span["offset"], span["length"], span.get("is_embed") or []), item_hash)
+        for modality, spans in features["mm_placeholders"].items()
+        for span, item_hash in zip(spans, features["mm_hashes"][modality], strict=True)
+    )
+    return Prompt(reply["token_ids"], [span for span, _ in items], [one for _, one in items])

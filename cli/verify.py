@@ -1,0 +1,87 @@
+"""`tokenside verify`: holds a sidecar against a live vLLM server."""
+
+import argparse
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from ..core.errors import FatalError, printable
+from ..core.samples import image_sample, text_samples
+from .connect import add_connect_flags, sidecar
+from .render import is_refusal, render
+from .saved import Saved, read_saved
+
+if TYPE_CHECKING:
+    from ..client import RenderClient
+    from .reference import Reference
+
+SUMMARY = "compare a sidecar with a live vLLM server"
+USAGE = "[FILE] --vllm URL (--server ADDRESS | --model MODEL [vLLM's flags])"
+DESCRIPTION = """\
+Sends the requests in FILE, or a built-in set, to both. Shows the first token that differs and the
+setting that is likely at fault, and then exits with 1. It generates nothing."""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", nargs="?", help="JSON or JSON Lines; - for stdin")
+    parser.add_argument("--vllm", metavar="URL", help="the engine, such as http://localhost:8000")
+    parser.add_argument("--vllm-api-key", metavar="KEY", help="its key")
+    add_connect_flags(parser)
+
+
+def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
+    from .reference import NotComparable, Reference
+
+    if not args.vllm:
+        raise FatalError("give the vLLM server's address as --vllm URL")
+    requests = read_saved(args.file) if args.file else []
+    reference = Reference(args.vllm, args.vllm_api_key, args.tls_ca)
+    if not reference.renders:
+        print("vLLM runs without --enable-scale-out, so only its /tokenize is compared: no hashes.")
+    counts = Counter[str]()
+    with sidecar(args, vllm_args) as client:
+        if not requests:
+            bodies = text_samples() + [image_sample()] * ("image" in client.model_info().modalities)
+            requests = [Saved(f"built-in request {n}", body) for n, body in enumerate(bodies, 1)]
+        for request in requests:
+            try:
+                outcome, lines = _compare(request, client, reference)
+            except NotComparable:
+                outcome, lines = "not comparable", []
+            counts[outcome] += 1
+            if lines:
+                print("\n  ".join(map(printable, [f"{request.where}:", *lines])), end="\n\n")
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    if not counts["same"] + counts["different"]:
+        raise FatalError("no request was rendered by both, so nothing is verified")
+    return int(bool(counts["different"]))
+
+
+def _compare(
+    request: Saved, client: "RenderClient", reference: "Reference"
+) -> tuple[str, list[str]]:
+    from ..client import CallError
+    from .drift import explain
+    from .reference import NotComparable, Prompt
+
+    theirs = reference.render(request)
+    flags = "likely cause: --served-model-name, --max-model-len, or a parser or --trust flag"
+    try:
+        prompts = render(client, request)
+    except CallError as error:
+        if not is_refusal(error):
+            raise
+        if isinstance(theirs, str):
+            return "refused by both", []
+        if not reference.renders:  # /tokenize makes few of the engine's checks.
+            raise NotComparable from None
+        return "different", [f"only the sidecar refuses it: {error.message}", flags]
+    if isinstance(theirs, str):
+        return "different", [f"only vLLM refuses it: {theirs}", flags]
+    for prompt, other in zip(prompts, theirs, strict=True):
+        features = prompt.features if reference.renders else []
+        spans = [(feature.offset, feature.length, feature.is_embed[:]) for feature in features]
+        ours = Prompt(prompt.token_ids[:], spans, [feature.hash for feature in features])
+        if ours != other:
+            decoders = (lambda ids: client.detokenize(ids).text, reference.decode)
+            return "different", explain(request, (ours, other), decoders, reference.model)
+    return "same", []

@@ -1,0 +1,17 @@
+"""Keeps freed memory for the next request."""
+
+import ctypes
+
+from .settings import MIB
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each buffer of over 128 KB back to the kernel, and faults the next one in anew.
+
+    Those faults were a third of the CPU time of a request with an image.
+    """
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
+        mallopt(_M_TRIM_THRESHOLD, 48 * MIB)
