@@ -5,7 +5,7 @@ READY := .venv/.ready
 PACKAGES := cli client core providers serving sidecar
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
 
 $(UV):
 	python3 -m venv .tools
@@ -57,5 +57,7 @@ proto: $(READY) ## Regenerate the Python code of proto/
 lock: | $(UV) ## Pin the dependencies again after a change to pyproject.toml
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 		pyproject.toml --group dev -o requirements/dev.txt
+
+-include ship.mk
 
 .PHONY: help setup demo test bench soak scale lint check proto lock

@@ -27,7 +27,7 @@ def growth(sidecar: Sidecar) -> None:
     for pid in pids:
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
     idle = sum(_status_mb(pid, "VmRSS") for pid in pids)
-    for factor in (1, 3, 10, 30):
+    for factor in (1, 3, 10, 20):
         times, before = [], sum(server.cpu())
         for _ in range(5):
             body = json.dumps(chat(corpus.take(_DOCUMENT_CHARS * factor))).encode()

@@ -41,9 +41,9 @@ def verify(sidecar, stock, *bodies):
 
 @on("qwen2.5-vl", "mistral")
 def test_verify_passes_on_equal_settings(pair):
-    count = 8 if pair.name == "qwen2.5-vl" else 7
+    summary = "8 same" if pair.name == "qwen2.5-vl" else "6 same, 1 refused by both"
     status, out, _ = verify(pair.sidecar, pair.stock)
-    assert (status, out) == (0, f"{count} same\n")
+    assert (status, out) == (0, summary + "\n")
 
 
 @on("qwen2.5-vl")

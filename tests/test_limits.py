@@ -217,7 +217,8 @@ def test_memory_levels_off(sidecar):
     assert sizes[2] - sizes[1] < 5e6  # These 800 requests and replies hold over 30 MB.
 
 
-KEYS = """model messages prompt role content type text image_url url uuid tools function name parameters
+KEYS = """model messages prompt role content type text image_url url uuid tools function name
+    parameters
     tool_calls tool_call_id arguments tool_choice max_tokens n stop seed logit_bias response_format
     json_schema structured_outputs chat_template_kwargs mm_processor_kwargs media_io_kwargs image
     truncate_prompt_tokens cache_salt kv_transfer_params prompt_token_ids mm_payload stream echo
