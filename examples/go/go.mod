@@ -1,0 +1,3 @@
+module tokenside
+
+go 1.19
