@@ -2,7 +2,7 @@
 BIN := .venv/bin
 UV := .tools/bin/uv
 READY := .venv/.ready
-PACKAGES := cli client core providers serving sidecar
+PACKAGES := cli client core gateway generation providers serving sidecar
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
@@ -23,8 +23,11 @@ setup: $(READY) ## Install everything into .venv
 demo: $(READY) ## Start the sidecar, and render a chat and an image over gRPC
 	$(BIN)/python examples/demo.py
 
-test: $(READY) ## Run the tests
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+test: $(READY) ## Run the tests of the sidecar
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not engine" $(ARGS)
+
+test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CPU
+	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)
 
 bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 	$(BIN)/python -m bench.render $(ARGS)
@@ -45,7 +48,7 @@ lint: $(READY) ## Run ruff, mypy and buf
 	@ln -s $(addprefix ../../../,$(PACKAGES) proto/tokenside/v1) .cache/mypy-view/tokenside
 	$(BIN)/mypy
 
-check: lint test ## Run lint and test
+check: lint test test-engine ## Run lint and all the tests
 
 PROTO_OUT := proto
 proto: $(READY) ## Regenerate the Python code of proto/
@@ -60,4 +63,4 @@ lock: | $(UV) ## Pin the dependencies again after a change to pyproject.toml
 
 -include ship.mk
 
-.PHONY: help setup demo test bench soak scale lint check proto lock
+.PHONY: help setup demo test test-engine bench soak scale lint check proto lock

@@ -6,8 +6,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
+
+import psutil
 
 from tests.support.processes import BIN, STOCK_ENV, Process, Sidecar, free_port
 from tests.support.vocabularies import package_file
@@ -59,7 +62,11 @@ class Contender:
         return [cpu_seconds(process.pid) for process in self.server.processes()]
 
     def memory_mb(self) -> float:
-        return sum(process.memory_full_info().pss for process in self.server.processes()) / 1e6
+        total = 0
+        for process in self.server.processes():
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 1e6
 
 
 class OverGrpc(Contender):

@@ -57,6 +57,7 @@ class Soak:
         self.total, self.counts = len(self.queue), Counter()
         self.memory: list[tuple[int, float]] = []
         self.slowest_health = 0.0
+        self._measuring = asyncio.Lock()
 
     async def run(self) -> None:
         async with (
@@ -72,7 +73,8 @@ class Soak:
         while self.queue:
             body, expected = self.queue.pop(0)
             if (sent := self.total - len(self.queue)) % (self.total // 10) == 0:
-                self.memory.append((sent, await asyncio.to_thread(self.reader.memory_mb)))
+                async with self._measuring:
+                    self.memory.append((sent, await asyncio.to_thread(self.reader.memory_mb)))
                 progress(f"{sent} requests: {dict(self.counts)}")
             try:
                 self.counts["right" if await self._send(body) == expected else "wrong"] += 1
@@ -99,6 +101,8 @@ class Soak:
     async def _kill(self) -> None:
         while True:
             await asyncio.sleep(self.chance.uniform(0.5, 4))
+            if self._measuring.locked():
+                continue
             if len(self.queue) < self.total // 2 and (workers := self.sidecar.workers()):
                 self.chance.choice(workers).kill()
                 self.counts["workers killed"] += 1

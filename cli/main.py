@@ -6,10 +6,17 @@ import sys
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
-from . import render, serve, verify
+from . import gateway, generate, render, serve, up, verify
 from .options import read_environment
 
-_COMMANDS = {"serve": serve, "render": render, "verify": verify}
+_COMMANDS = {
+    "serve": serve,
+    "render": render,
+    "verify": verify,
+    "generate": generate,
+    "gateway": gateway,
+    "up": up,
+}
 
 
 def main() -> None:

@@ -87,8 +87,10 @@ def _converted(action: argparse.Action, text: str) -> object:
     return convert(text)
 
 
-def add_server_flags(parser: argparse.ArgumentParser, grpc: str | None, http: str) -> None:
-    parser.set_defaults(default_grpc=grpc, default_http=http)
+def add_server_flags(
+    parser: argparse.ArgumentParser, grpc: str | None, http: str, max_body_mb: float = 32
+) -> None:
+    parser.set_defaults(default_grpc=grpc, default_http=http, default_body_mb=max_body_mb)
     seconds = bounded(float, 0)
     add = Group(parser, "listeners (ADDRESS is HOST:PORT, unix:PATH or off)", ServerSettings).add
     if grpc:
@@ -98,7 +100,12 @@ def add_server_flags(parser: argparse.ArgumentParser, grpc: str | None, http: st
     add("--port", "PORT", "the port of --http, as vLLM spells it")
     add("--admin", "ADDRESS", "only /health, /live and /metrics, with no TLS", type=listener)
     add("--socket-mode", "OCTAL", "permissions of Unix sockets (default: 660)", type=octal_mode)
-    add("--max-body-mb", "MIB", "the largest request", type=bounded(float, 0.001))
+    add(
+        "--max-body-mb",
+        "MIB",
+        f"the largest request (default: {max_body_mb})",
+        type=bounded(float, 0.001),
+    )
     add("--max-connection-age", "SECONDS", "make clients reconnect after this", type=seconds)
     add("--drain-delay", "SECONDS", "keep serving this long after SIGTERM", type=seconds)
     add("--drain-timeout", "SECONDS", "then wait this long for open calls", type=seconds)
@@ -143,6 +150,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         grpc=tuple(address for address in grpc if address != "off"),
         http=None if http == "off" else http,
         admin=None if args.admin == "off" else args.admin,
+        max_body_mb=args.max_body_mb or args.default_body_mb,
         api_key=tuple(keys),
         ssl_ca_certs=None if args.ssl_cert_reqs == 0 else args.ssl_ca_certs,
     )

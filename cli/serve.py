@@ -35,6 +35,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = Group(parser, "limits on a request", Limits).add
     add("--max-json-depth", "N", "levels of nesting", type=count)
     add("--max-messages", "N", "messages in a chat", type=count)
+    add("--max-parts", "N", "content parts, tool calls and tools together", type=count)
+    add("--max-batch", "N", "requests in a batch", type=count)
     add("--max-image-pixels", "N", "pixels in an image", type=count)
     add("--max-media-mb", "MIB", "bytes downloaded from its media URLs", type=size)
     add("--media-timeout", "SECONDS", "time for a download", type=size)

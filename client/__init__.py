@@ -1,6 +1,13 @@
 """Clients for Tokenside's services. They import neither vLLM nor torch."""
 
 from .connection import CallError
+from .generation import AsyncGenerationClient, GenerationClient
 from .render import AsyncRenderClient, RenderClient
 
-__all__ = ["AsyncRenderClient", "CallError", "RenderClient"]
+__all__ = [
+    "AsyncGenerationClient",
+    "AsyncRenderClient",
+    "CallError",
+    "GenerationClient",
+    "RenderClient",
+]

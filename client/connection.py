@@ -40,13 +40,15 @@ def call_errors() -> Iterator[None]:
 
 
 class _Settings:
+    default_timeout: float = 60
+
     def __init__(
         self,
         address: str,
         *,
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
-        timeout: float | None = 60,
+        timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         """`address` is HOST:PORT or unix:PATH, and `timeout` is in seconds, for each call."""
@@ -54,7 +56,10 @@ class _Settings:
             **(metadata or {}),
             **({"authorization": f"Bearer {api_key}"} if api_key else {}),
         }
-        self._how: dict[str, Any] = {"timeout": timeout, "metadata": tuple(headers.items())}
+        self._how: dict[str, Any] = {
+            "timeout": timeout or self.default_timeout,
+            "metadata": tuple(headers.items()),
+        }
         self._open(address, credentials)
 
     def _open(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:

@@ -32,6 +32,21 @@ class RenderClient(Blocking):
             reply = self._stub.RenderCompletion(_completion(request, options), **self._how)
         return list(reply.prompts)
 
+    def messages(self, request: Body, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return self._stub.RenderMessages(_messages(request, options), **self._how).prompt
+
+    def responses(self, request: Body, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return self._stub.RenderResponses(_responses(request, options), **self._how).prompt
+
+    def batch(
+        self, chats: Iterable[Body | Chat | pb.BatchItem], **options: Any
+    ) -> list[pb.BatchResult]:
+        """A `BatchItem` may hold any kind of request, and has its own options."""
+        with call_errors():
+            return list(self._stub.RenderBatch(_batch(chats, options), **self._how).results)
+
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
         with call_errors():
@@ -63,6 +78,24 @@ class AsyncRenderClient(Async):
             reply = await self._stub.RenderCompletion(_completion(request, options), **self._how)
         return list(reply.prompts)
 
+    async def messages(self, request: Body, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return (
+                await self._stub.RenderMessages(_messages(request, options), **self._how)
+            ).prompt
+
+    async def responses(self, request: Body, **options: Any) -> RenderedPrompt:
+        with call_errors():
+            return (
+                await self._stub.RenderResponses(_responses(request, options), **self._how)
+            ).prompt
+
+    async def batch(
+        self, chats: Iterable[Body | Chat | pb.BatchItem], **options: Any
+    ) -> list[pb.BatchResult]:
+        with call_errors():
+            return list((await self._stub.RenderBatch(_batch(chats, options), **self._how)).results)
+
     async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
         with call_errors():
@@ -91,6 +124,28 @@ def _completion(request: Body | Completion, options: dict[str, Any]) -> pb.Rende
     if isinstance(request, Completion):
         return pb.RenderCompletionRequest(completion=request, options=how)
     return pb.RenderCompletionRequest(openai_json=_json(request), options=how)
+
+
+def _messages(request: Body, options: dict[str, Any]) -> pb.RenderMessagesRequest:
+    return pb.RenderMessagesRequest(
+        anthropic_json=_json(request), options=pb.RenderOptions(**options)
+    )
+
+
+def _responses(request: Body, options: dict[str, Any]) -> pb.RenderResponsesRequest:
+    return pb.RenderResponsesRequest(
+        openai_json=_json(request), options=pb.RenderOptions(**options)
+    )
+
+
+def _batch(
+    chats: Iterable[Body | Chat | pb.BatchItem], options: dict[str, Any]
+) -> pb.RenderBatchRequest:
+    items = (
+        one if isinstance(one, pb.BatchItem) else pb.BatchItem(chat=_chat(one, options))
+        for one in chats
+    )
+    return pb.RenderBatchRequest(items=items)
 
 
 def _json(body: Body) -> bytes:

@@ -24,6 +24,11 @@ class Reason(Enum):
     RENDER_TIMEOUT = "DEADLINE_EXCEEDED", 504
     NOT_READY = "UNAVAILABLE", 503
     WORKER_LOST = "UNAVAILABLE", 503
+    FINGERPRINT_MISMATCH = "FAILED_PRECONDITION", 500
+    DUPLICATE_ID = "ALREADY_EXISTS", 409
+    UNKNOWN_ID = "NOT_FOUND", 404
+    ENGINE_FAILED = "UNAVAILABLE", 503
+    SERVICE_DOWN = "UNAVAILABLE", 503
     INTERNAL = "INTERNAL", 500
 
     code: str
@@ -61,6 +66,20 @@ class RequestError(Exception):
 
 class FatalError(Exception):
     """The command cannot start or go on. Its message is printed with no traceback."""
+
+
+def failed_start(model: str, step: str, why: str) -> FatalError:
+    return FatalError(f"could not start on {model}, while {step}:\n{why}")
+
+
+def explain(error: BaseException) -> str:
+    """What went wrong at start, in one line."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    text = " ".join(line for line in lines if line and "errors.pydantic.dev" not in line)
+    text = text.partition(" [type=")[0]  # pydantic goes on to quote the whole configuration.
+    return shorten(
+        text if isinstance(error, FatalError) else f"{type(error).__name__}: {text}", 700
+    )
 
 
 def shorten(text: str, size: int) -> str:

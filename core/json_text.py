@@ -38,10 +38,28 @@ def read_body(text: bytes, limits: Limits) -> Json:
         # Counting messages without building them refuses a body of millions in milliseconds.
         with suppress(ValueError, RecursionError):  # The full parse below names the fault.
             check_message_count(len(_decode_outline(text).messages), limits)
-    body = read_object(text, "body", limits)
-    if isinstance(messages := body.get("messages"), list):
+    return check_counts(read_object(text, "body", limits), limits)
+
+
+def check_counts(body: Json, limits: Limits) -> Json:
+    messages = body.get("messages") or body.get("input")
+    lists = [body.get("tools")]
+    if isinstance(messages, list):
         check_message_count(len(messages), limits)
+        lists += (
+            m.get(key) for m in messages if type(m) is dict for key in ("content", "tool_calls")
+        )
+    check_part_count(sum(len(one) for one in lists if type(one) is list), limits)
     return body
+
+
+def check_part_count(count: int, limits: Limits) -> None:
+    if count > limits.max_parts:
+        raise RequestError(
+            f"The request has {count} content parts, tool calls and tools, and the limit is "
+            f"{limits.max_parts}. Send fewer, or raise --max-parts.",
+            reason=Reason.LIMIT_EXCEEDED,
+        )
 
 
 def read_object(text: bytes | str, field: str, limits: Limits) -> Json:

@@ -41,6 +41,8 @@ def configure_logs(settings: LogSettings) -> None:
     others = logging.INFO if level == logging.DEBUG else max(level, logging.WARNING)
     logging.basicConfig(handlers=[handler], level=others, force=True)
     logging.getLogger("tokenside").setLevel(level)
+    if level > logging.DEBUG:
+        logging.getLogger("aiohttp").setLevel(logging.CRITICAL)  # It quotes malformed requests.
     logging.captureWarnings(True)
 
 

@@ -5,8 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Json = dict[str, Any]
-Api = Literal["chat", "completion"]
+Api = Literal["chat", "completion", "messages", "responses"]
 Payload = Literal["none", "metadata", "tensors", "source"]
+
+
+@dataclass(frozen=True, slots=True)
+class BlockHashing:
+    block_size: int
+    algorithm: str
+    lookahead_tokens: int
+    tower_lora: bool
 
 
 @dataclass(slots=True)
@@ -21,4 +29,5 @@ class RenderRequest:
     """None leaves it to the body's `mm_payload`."""
     want_text: bool = False
     want_generation: bool = False
+    block_hashing: BlockHashing | None = None
     request_id: str | None = None

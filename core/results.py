@@ -26,6 +26,13 @@ class Features(TypedDict):
     mm_metadata: dict[str, list[str | None]] | None
 
 
+def in_prompt_order(features: Features | None) -> list[tuple[str, int, Span]]:
+    """Each item's modality, its index within that, and its span."""
+    by_modality = features["mm_placeholders"].items() if features else ()
+    items = ((m, index, span) for m, spans in by_modality for index, span in enumerate(spans))
+    return sorted(items, key=lambda item: item[2]["offset"])
+
+
 @dataclass(slots=True)
 class Rendered:
     """One prompt."""
@@ -43,6 +50,7 @@ class Rendered:
     """The images' files, in the order of their hashes, if they were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
+    block_hashes: list[bytes] | None = None
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):

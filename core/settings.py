@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from .address import Address
+from .generation import Chunking
 
 MIB = 1 << 20
 _CACHE_SHARES = {"segments": 0.5, "tensors": 0.48, "layouts": 0.02}
@@ -44,6 +45,8 @@ class Limits:
 
     max_json_depth: int = 128
     max_messages: int = 10_000
+    max_parts: int = 50_000
+    max_batch: int = 1024
     max_image_pixels: int = 178_956_970  # vLLM's own default.
     max_media_mb: float = 64
     media_timeout: float = 10
@@ -76,3 +79,13 @@ class QueueSettings:
     max_queue_mb: float = 256
     render_timeout: float = 30
     audit_every: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class GenerationSettings:
+    vllm_args: tuple[str, ...] = field(repr=False)
+    hash_model: str | None = None
+    max_concurrency: int = 1024
+    idle_unload: float = 0
+    chunking: Chunking = field(default_factory=Chunking)
+    logs: LogSettings = LogSettings()

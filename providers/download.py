@@ -82,16 +82,16 @@ async def _follow(url: URL, run: Run) -> bytes:
 
 
 async def _read(response: aiohttp.ClientResponse, run: Run) -> bytes:
-    _check_size(run.downloaded_bytes + (response.content_length or 0), run)
+    check_size(run.downloaded_bytes + (response.content_length or 0), run)
     chunks = []
     async for chunk in response.content.iter_chunked(MIB):
         run.downloaded_bytes += len(chunk)
-        _check_size(run.downloaded_bytes, run)
+        check_size(run.downloaded_bytes, run)
         chunks.append(chunk)
     return b"".join(chunks)
 
 
-def _check_size(size: int, run: Run) -> None:
+def check_size(size: int, run: Run) -> None:
     if size > run.limits.max_media_mb * MIB:
         raise RequestError(
             f"The request's media URLs hold more than {run.limits.max_media_mb:g} MiB. "

@@ -1,8 +1,23 @@
 """What must be set before vLLM is imported. This module imports none of it."""
 
 import os
+from importlib.metadata import version
+
+from ..core.cpus import usable_cpus
 
 _PLATFORM = "TOKENSIDE_VLLM_PLATFORM"
+CPU_ENGINE = "tokenside.providers.cpu.platform.TorchCpuPlatform"
+CPU_ENGINE_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "-1",  # An empty one would make vLLM believe that Triton works.
+    "TORCHDYNAMO_DISABLE": "1",  # Or the first grammar waits 25 s for a C++ compiler.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_QUIET = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_CONFIGURE_LOGGING": "0",
+}
 _THREAD_POOLS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -27,17 +42,30 @@ def use_platform(qualified_name: str) -> None:
         os.environ["VLLM_PLUGINS"] += ",tokenside"
 
 
+def prepare_for_generating() -> bool:
+    """Whether there is no GPU, so that the CPU fall-back was selected."""
+    os.environ.update(_QUIET, VLLM_WORKER_MULTIPROC_METHOD="spawn")  # gRPC does not survive a fork.
+    import torch
+
+    # A build of vLLM for other hardware has a version such as "0.35.0+cpu", and its own kernels.
+    other_build = version("vllm").partition("+")[2].startswith(("cpu", "tpu", "xpu"))
+    if other_build or torch.cuda.device_count():
+        return False
+    use_platform(CPU_ENGINE)
+    os.environ.update(CPU_ENGINE_ENVIRONMENT)
+    os.environ.setdefault("OMP_NUM_THREADS", str(usable_cpus()))
+    return True
+
+
 def prepare_for_rendering(max_image_pixels: int) -> None:
     use_platform("tokenside.providers.platform.RenderPlatform")
     # Workers are the parallelism. One thread a pool follows any CPU quota, and survives a fork.
     os.environ.update(dict.fromkeys(_THREAD_POOLS, "1"))
     os.environ.update(
+        _QUIET,
         TOKENIZERS_PARALLELISM="false",
         CUDA_VISIBLE_DEVICES="",
-        VLLM_NO_USAGE_STATS="1",
-        HF_HUB_DISABLE_TELEMETRY="1",
         HF_HUB_DISABLE_PROGRESS_BARS="1",
-        VLLM_CONFIGURE_LOGGING="0",
         VLLM_MEDIA_CONNECTOR="tokenside",
         VLLM_MAX_IMAGE_PIXELS=str(max_image_pixels),
         # An engine's environment may set these. The first patches the stock path's tokenizer;

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import pybase64
 from vllm.config import ModelConfig
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector, MediaIO
 
+from ..core.errors import Reason, RequestError
 from ..core.requests import Json
-from .download import download
+from .download import check_size, download
 from .fast.image_header import HeaderImageIO
 from .run import CURRENT, Run
 
-_URL_KEYS = frozenset({"image_url", "audio_url", "video_url"})
+_URL_KEYS = frozenset({"image_url", "audio_url", "video_url", "source"})
+_LISTS = ("messages", "input", "content", "output")
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("tokenside")
@@ -79,9 +82,17 @@ async def embed_media(body: Json, config: ModelConfig) -> None:
         allowed_local_media_path=config.allowed_local_media_path,
         allowed_media_domains=config.allowed_media_domains,
     )
+    run, size, deadline = CURRENT.get(), 0, monotonic() + CURRENT.get().limits.media_timeout
     for kind, holder, key in _urls(body):
         if not (url := holder[key]).startswith("data:"):
+            if monotonic() > deadline:
+                raise RequestError(
+                    "The media URLs took too long (--media-timeout).",
+                    kind,
+                    Reason.MEDIA_FETCH_FAILED,
+                )
             data = await connector.load_from_url_async(url, _AsBytes())
+            check_size(size := size + len(data), run)  # For each use, since each is a copy.
             # Any type of the right kind will do: the bytes decide how they are read.
             mime_type = "audio/wav" if kind == "audio_url" else "image/png"
             holder[key] = f"data:{mime_type};base64,{pybase64.b64encode_as_string(data)}"
@@ -96,13 +107,15 @@ def _is_at_hand(url: str) -> bool:
     return url.startswith("data:") or (url.startswith("inline:") and url in CURRENT.get().inline)
 
 
-def _urls(body: Json) -> Iterator[tuple[str, Json, str]]:
-    """Each media URL's kind, and the dict and key that hold it. The body may have any shape."""
-    messages = body.get("messages")
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            for kind in _URL_KEYS.intersection(part) if isinstance(part, dict) else ():
-                holder, key = (part[kind], "url") if isinstance(part[kind], dict) else (part, kind)
-                if holder.get(key) and isinstance(holder[key], str):
-                    yield kind, holder, key
+def _urls(holder: Json, depth: int = 0) -> Iterator[tuple[str, Json, str]]:
+    """Each media URL's kind, and the dict and key that hold it, in a body of any API and shape."""
+    for name in _LISTS:
+        for part in parts if isinstance(parts := holder.get(name), list) else ():
+            if not isinstance(part, dict):
+                continue
+            for kind in _URL_KEYS.intersection(part):
+                owner, key = (part[kind], "url") if isinstance(part[kind], dict) else (part, kind)
+                if owner.get(key) and isinstance(owner[key], str):
+                    yield kind, owner, key
+            if depth < 3 and list in (type(part.get("content")), type(part.get("output"))):
+                yield from _urls(part, depth + 1)

@@ -6,8 +6,11 @@ from time import perf_counter
 from typing import Any
 
 from pydantic import ValidationError
+from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMClientError
 from vllm.utils.mistral import is_mistral_tokenizer
@@ -18,6 +21,7 @@ from ..core.requests import Json, RenderRequest
 from ..core.results import FAST_PATHS, Rendered
 from ..core.settings import RenderSettings
 from . import refusals, stock
+from .block_hashes import block_hashes
 from .describe import describe
 from .fast.image_layout import ImageLayout
 from .fast.packed import PackedIds, pack
@@ -30,7 +34,13 @@ from .run import CURRENT, Run, StepAside
 from .sampling import set_by_client
 from .text import TextCodec
 
-_SCHEMAS = {"chat": ChatCompletionRequest, "completion": CompletionRequest}
+# Each API's schema, and the method of `ServingRender` that renders it.
+_APIS = {
+    "chat": (ChatCompletionRequest, ServingRender.render_chat_request),
+    "completion": (CompletionRequest, ServingRender.render_completion_request),
+    "messages": (AnthropicMessagesRequest, ServingRender.render_messages_request),
+    "responses": (ResponsesRequest, ServingRender.render_responses_request),
+}
 
 
 class Model:
@@ -96,8 +106,9 @@ class Model:
         run.images = []
         if self._reads_urls:
             await embed_media(body, self.stock.model_config)
+        schema, stock_method = _APIS[request.api]
         try:
-            parsed = _SCHEMAS[request.api].model_validate(body, from_attributes=True)
+            parsed = schema.model_validate(body, from_attributes=True)
         except ValidationError as error:
             raise refusals.from_validation(error) from None
         run.payload = request.payload or parsed.mm_payload
@@ -107,14 +118,14 @@ class Model:
         if "inline" in run.paths:
             serving = self._fast
             run.used("inline")
-        if "reply" in run.paths:
+        if "reply" in run.paths and request.api in ("chat", "completion"):
             results = await render_directly(serving, parsed, request.want_generation)
             run.used("reply")
         else:
-            results = await _through_serving(serving, parsed, request.want_generation)
+            results = _from_reply(await stock_method(serving, parsed), request)
         for result in results:
             self._complete(result, request, parsed, run)
-        run.report.tokens = sum(len(result.token_ids) for result in results) // 4
+        run.report.tokens += sum(len(result.token_ids) for result in results) // 4
         return results
 
     def _body(self, request: RenderRequest) -> Json:
@@ -124,7 +135,7 @@ class Model:
             body = request.body()
         if request.model:
             body["model"] = request.model
-        if request.request_id is not None:
+        if request.request_id is not None and request.api in ("chat", "completion"):
             body["request_id"] = request.request_id
         if request.payload:
             body["mm_payload"] = "none" if request.payload == "source" else request.payload
@@ -138,6 +149,9 @@ class Model:
             result.text = self.codec.decode(PackedIds(result.token_ids)[:])
         if request.want_generation:
             result.set_by_client = set_by_client(parsed)
+        if request.block_hashing:
+            adapter = self.stock.models.lora_requests.get(parsed.model)
+            result.block_hashes = block_hashes(result, request.block_hashing, adapter)
         if request.payload == "source" and result.features:
             hashes = result.features["mm_hashes"]
             if list(hashes) != ["image"] or len(hashes["image"]) != len(run.images):
@@ -151,18 +165,16 @@ class Model:
             result.media_io_kwargs = vars(parsed).get("media_io_kwargs")
 
 
-async def _through_serving(serving: Any, request: Any, settings: bool) -> list[Rendered]:
-    if isinstance(request, ChatCompletionRequest):
-        reply = await serving.render_chat_request(request)
-    else:
-        reply = await serving.render_completion_request(request)
+def _from_reply(reply: Any, request: RenderRequest) -> list[Rendered]:
     if isinstance(reply, ErrorResponse):
         raise refusals.from_reply(reply)
+    if request.api == "messages" and request.request_id:  # That body has no field for it.
+        reply.request_id = f"chatcmpl-{request.request_id}"
     return [
         Rendered(
             pack(one.token_ids),
             one.features and one.features.model_dump(),
-            one.model_dump(exclude={"token_ids", "features"}) if settings else None,
+            one.model_dump(exclude={"token_ids", "features"}) if request.want_generation else None,
         )
         for one in (reply if isinstance(reply, list) else [reply])
     ]

@@ -24,6 +24,7 @@ class Run:
     """Entered while the render waits for the network, and its worker is free."""
     inline: Mapping[str, bytes] = field(default_factory=dict)
     payload: Payload = "none"
+    has_uuids: bool = False
     may_wait: bool = False
     images: list[bytes] = field(default_factory=list)
     """The request's image files, in order."""

@@ -25,15 +25,19 @@ class _InspectedHere(registry._LazyRegisteredModel):
         return registry._ModelInfo.from_model_cls(self.load_model_cls())
 
 
+def inspect_models_here() -> None:
+    models = registry.ModelRegistry.models
+    for name, entry in models.items():
+        if type(entry) is registry._LazyRegisteredModel:
+            models[name] = _InspectedHere(entry.module_name, entry.class_name)
+
+
 def load_config(flags: Namespace, processor_cache_bytes: int) -> VllmConfig:
     engine_args = AsyncEngineArgs.from_cli_args(flags)
     engine_args.renderer_num_workers = 1  # Each one costs a copy of the tokenizer.
     # Never zero: with no cache of any kind, vLLM gives counters in place of media hashes.
     engine_args.mm_processor_cache_gb = max(processor_cache_bytes, 1024) / (1 << 30)
-    models = registry.ModelRegistry.models
-    for name, entry in models.items():
-        if type(entry) is registry._LazyRegisteredModel:
-            models[name] = _InspectedHere(entry.module_name, entry.class_name)
+    inspect_models_here()
     model_config = engine_args.create_model_config()
     model_config.quantization = None  # Its checks ask for a GPU.
     return VllmConfig(

@@ -62,6 +62,9 @@ class TextCodec:
                 self._tokenizer, [token_id], tokens, *offsets
             )
             tokens += new
+            if len(tokens) - offsets[1] > 16:  # Bytes that make no character would pile up.
+                piece = self.decode(ids[len(tokens) - 17 : len(tokens)])
+                offsets = [len(tokens), len(tokens)]
             pieces.append(piece)
         return pieces
 

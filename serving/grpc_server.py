@@ -13,6 +13,7 @@ from .calls import Call, Calls
 from .errors import Context, abort
 
 Unary = Callable[[Call, bytes], Awaitable[bytes]]
+Stream = Callable[[Call, bytes, Callable[[bytes], Awaitable[None]]], Awaitable[None]]
 
 
 class GrpcServer:
@@ -38,19 +39,29 @@ class GrpcServer:
         self.server.add_generic_rpc_handlers([generic])
 
     def unary(self, method: str, handle: Unary) -> "grpc.RpcMethodHandler[Any, Any]":
+        return grpc.unary_unary_rpc_method_handler(self._served(method, handle, streams=False))
+
+    def stream(self, method: str, handle: Stream) -> "grpc.RpcMethodHandler[Any, Any]":
+        return grpc.unary_stream_rpc_method_handler(self._served(method, handle, streams=True))
+
+    def _served(
+        self, method: str, handle: Callable[..., Awaitable[Any]], streams: bool
+    ) -> Callable[[bytes, Context], Awaitable[Any]]:
         calls = self._calls
 
-        async def serve(request: bytes, context: Context) -> bytes:
+        async def serve(request: bytes, context: Context) -> Any:
             call = self._begin(method, context)
             try:
                 calls.admit(call)
-                reply = await handle(call, request)
+                reply = await (
+                    handle(call, request, context.write) if streams else handle(call, request)
+                )
             except BaseException as error:
                 await abort(context, calls.fail(call, error), call.id)
             calls.end(call)
             return reply
 
-        return grpc.unary_unary_rpc_method_handler(serve)
+        return serve
 
     def _begin(self, method: str, context: Context) -> Call:
         headers = cast(dict[str, str], dict(context.invocation_metadata() or ()))

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from time import monotonic
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
@@ -21,9 +22,11 @@ Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
 class HttpServer:
     def __init__(self, settings: ServerSettings, calls: Calls) -> None:
         self.healthy = False
+        self.alive = True
         self.closing = False
         """Whether to ask clients to reconnect, and so to find another replica."""
         self._settings, self._calls = settings, calls
+        self._open = 0
         self._routes: list[web.RouteDef] = []
         self._runners: list[web.AppRunner] = []
         self._first_seen = WeakKeyDictionary[asyncio.Task[None], float]()
@@ -33,6 +36,7 @@ class HttpServer:
 
         async def serve(request: web.Request) -> web.StreamResponse:
             call = calls.begin(path, request.headers)
+            self._open += 1
             try:
                 calls.admit(call)
                 response = await handle(call, request)
@@ -40,6 +44,8 @@ class HttpServer:
                 response = error_response(calls.fail(call, error))
             else:
                 calls.end(call)
+            finally:
+                self._open -= 1
             response.headers["X-Request-Id"] = call.id
             if self.closing or self._is_old(request, call.start):
                 response.force_close()
@@ -87,13 +93,20 @@ class HttpServer:
             app,
             access_log=None,
             handler_cancellation=True,
-            shutdown_timeout=self._settings.drain_timeout,
+            shutdown_timeout=2,
         )
         await runner.setup()
         await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
         self._runners.append(runner)
 
     async def stop(self) -> None:
+        for runner in self._runners:
+            for site in runner.sites:
+                await site.stop()
+        # aiohttp's own shutdown stops reading, which would strand a body that is still arriving.
+        deadline = monotonic() + self._settings.drain_timeout
+        while self._open and monotonic() < deadline:
+            await asyncio.sleep(0.02)
         for runner in self._runners:
             await runner.cleanup()
 
@@ -106,7 +119,7 @@ class HttpServer:
         return web.Response(status=200 if self.healthy else 503)
 
     async def _live(self, _: web.Request) -> web.Response:
-        return web.Response()
+        return web.Response(status=200 if self.alive else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}

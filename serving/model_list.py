@@ -1,17 +1,41 @@
-"""The reply of `GET /v1/models`, in vLLM's shape."""
+"""Describes a model: over gRPC, and in vLLM's shape for `GET /v1/models`."""
 
 import secrets
 import time
+from dataclasses import asdict
+from importlib.metadata import version
 
-from tokenside.v1.render_pb2 import GetModelInfoResponse
+from aiohttp import web
 
+from tokenside.v1.prompt_pb2 import Fingerprint
+from tokenside.v1.render_pb2 import GetModelInfoResponse, Lora
+
+from ..core.json_text import write
 from ..core.requests import Json
+from ..core.results import ModelInfo
+
+_VERSION = version("tokenside")
 
 
-def model_list(info: GetModelInfoResponse) -> Json:
+def model_info(info: ModelInfo) -> GetModelInfoResponse:
+    return GetModelInfoResponse(
+        model=info.model,
+        served_names=info.served_names,
+        loras=[Lora(name=name, path=path) for name, path in info.loras.items()],
+        max_model_len=info.max_model_len,
+        modalities=info.modalities,
+        vllm_version=info.vllm_version,
+        tokenside_version=_VERSION,
+        fingerprint=Fingerprint(**asdict(info.fingerprint)),
+    )
+
+
+def models_response(info: GetModelInfoResponse) -> web.Response:
     cards = [_card(name, info.model, None, info.max_model_len) for name in info.served_names]
     cards += [_card(lora.name, lora.path, info.served_names[0], None) for lora in info.loras]
-    return {"object": "list", "data": cards}
+    return web.Response(
+        body=write({"object": "list", "data": cards}), content_type="application/json"
+    )
 
 
 def _card(name: str, root: str, parent: str | None, max_model_len: int | None) -> Json:

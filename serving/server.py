@@ -37,6 +37,7 @@ class Server:
         self._calls = Calls(name, settings)
         self.grpc = GrpcServer(settings, self._calls)
         self.http = HttpServer(settings, self._calls)
+        self.curl_target = ""
         self._signals = asyncio.Queue[int]()
 
     async def run(self, service: Service) -> None:
@@ -54,8 +55,8 @@ class Server:
             stopping.cancel()
             if not self._calls.ready:
                 serving.cancel()
-            await self.set_healthy(False)
             self.http.closing = True
+            await self.set_healthy(False)
             if serving.done():
                 serving.result()
             elif self._calls.ready:
@@ -65,6 +66,12 @@ class Server:
     async def set_healthy(self, healthy: bool) -> None:
         self.http.healthy = healthy and not self.http.closing
         await self.grpc.set_healthy(self.http.healthy)
+
+    async def give_up(self) -> None:
+        """Fails health and liveness for good, and waits to be stopped."""
+        self.http.alive = False
+        await self.set_healthy(False)
+        await asyncio.Event().wait()
 
     async def _serve(self, service: Service) -> None:
         start = monotonic()
@@ -99,6 +106,8 @@ class Server:
         if settings.http:
             listener, address = listen(settings.http, "--http", mode)
             opened("HTTP", address)
+            url = f"http{'s' if http_tls else ''}://{'localhost' if address.path else address}"
+            self.curl_target = f"--unix-socket {address.path} {url}" if address.path else url
             await self.http.start(listener, http_tls, admin=False)
         if settings.admin:
             listener, address = listen(settings.admin, "--admin", mode)

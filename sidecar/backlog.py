@@ -20,7 +20,8 @@ class Job:
     result: asyncio.Future[tuple[Done, bytes]] = field(default_factory=asyncio.Future)
     arrived: float = field(default_factory=monotonic)
     started: float = 0
-    retried: bool = False
+    blame: float = 0
+    """For workers that were lost while they had it."""
 
 
 class Backlog:
@@ -28,9 +29,7 @@ class Backlog:
 
     def __init__(self, settings: QueueSettings, workers: int) -> None:
         self._settings = settings
-        self.heavy_workers = max(1, workers - 1)
-        """One worker is kept for light jobs."""
-        self._workers = (workers, self.heavy_workers)
+        self._workers = (workers, max(1, workers - 1))
         self._lanes: tuple[dict[Job, None], ...] = ({}, {})  # Ordered sets: light, heavy.
         self._seconds = [0.0, 0.0]  # A job's time in each lane, as a moving average.
         self.bytes = 0

@@ -21,6 +21,11 @@ class Kind(IntEnum):
     GRPC_DETOKENIZE = 4
     HTTP_CHAT = 5
     HTTP_COMPLETION = 6
+    GRPC_MESSAGES = 7
+    GRPC_RESPONSES = 8
+    GRPC_BATCH = 9
+    HTTP_MESSAGES = 10
+    HTTP_RESPONSES = 11
 
 
 class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):

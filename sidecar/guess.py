@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from itertools import islice
 
 from google.protobuf.message import DecodeError
 
@@ -10,6 +11,7 @@ from tokenside.v1 import render_pb2
 from .frames import Kind
 
 _HEAD_BYTES = 1 << 17
+_LOOKS = 2000
 _HUGE_BYTES = 8 << 20
 _LAYOUT_ONLY = re.compile(rb'"mm_payload"\s*:\s*"(none|metadata)"')
 
@@ -24,18 +26,20 @@ def is_heavy(kind: Kind, body: bytes, layout_on: bool, http_tensors: bool) -> bo
     """Whether a request may hold a worker for long: mostly, whether it needs pixels."""
     if len(body) > _HUGE_BYTES:
         return True
-    if kind is Kind.HTTP_CHAT:
-        if b'_url"' not in body:
+    if kind in (Kind.HTTP_CHAT, Kind.HTTP_MESSAGES, Kind.HTTP_RESPONSES):
+        if b'_url"' not in body and b'"image"' not in body:
             return False
         tensors = b'"tensors"' in body or (http_tensors and not _LAYOUT_ONLY.search(body))
         return tensors or not layout_on
     if kind is not Kind.GRPC_CHAT:
-        return False
+        return kind in (Kind.GRPC_MESSAGES, Kind.GRPC_RESPONSES) and b"image/" in body
     try:
         request = render_pb2.RenderChatRequest.FromString(body)
     except DecodeError:
         return False
     if layout_on and request.options.media_payload != render_pb2.MEDIA_PAYLOAD_TENSORS:
         return False
-    parts = (part for message in request.chat.messages for part in message.parts)
+    # Bounded, since this runs on the loop that answers health checks.
+    latest = islice(reversed(request.chat.messages), _LOOKS)
+    parts = islice((part for message in latest for part in message.parts), _LOOKS)
     return b'_url"' in request.openai_json or any(part.HasField("media") for part in parts)

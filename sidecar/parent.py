@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
-from ..core.errors import FatalError, shorten
+from ..core.errors import FatalError, explain
 from ..core.logs import configure_logs, silence_libraries
 from ..core.settings import RenderSettings
 from ..providers.environment import prepare_for_rendering
@@ -44,7 +44,7 @@ class Parent:
             model = self._load(order.settings)
         except (Exception, SystemExit) as error:
             log.debug("The start failed", exc_info=True)
-            self._front.send(control.encode(control.Failed(self._step, _explain(error))))
+            self._front.send(control.encode(control.Failed(self._step, explain(error))))
             return
         self._front.send(control.encode(control.Loaded(model.info)))
         self._obey(model)
@@ -123,15 +123,6 @@ def _run_and_exit(job: Callable[[], None]) -> NoReturn:
         log.exception("Process %d failed", os.getpid())
     finally:
         os._exit(status)  # Python's own exit would spend seconds freeing vLLM.
-
-
-def _explain(error: BaseException) -> str:
-    lines = [line.strip() for line in str(error).splitlines()]
-    text = " ".join(line for line in lines if line and "errors.pydantic.dev" not in line)
-    text = text.partition(" [type=")[0]  # pydantic goes on to quote the whole configuration.
-    return shorten(
-        text if isinstance(error, FatalError) else f"{type(error).__name__}: {text}", 700
-    )
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from ..core.errors import FatalError
+from ..core.errors import FatalError, failed_start
 from ..core.results import ModelInfo
 from ..core.settings import RenderSettings
 from . import control
@@ -33,9 +33,7 @@ class ParentLink:
     async def loaded(self) -> ModelInfo:
         outcome = control.decode_outcome(await self._receive())
         if isinstance(outcome, control.Failed):
-            raise FatalError(
-                f"could not start on {self._model}, while {outcome.step}:\n{outcome.why}"
-            )
+            raise failed_start(self._model, outcome.step, outcome.why)
         self._loaded = True
         return outcome.info
 

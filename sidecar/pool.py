@@ -87,12 +87,14 @@ class Pool:
     def _dispatch(self) -> None:
         workers = self._workers.values()
         while free := [w for w in workers if w.pid and not (w.running or w.stuck)]:
-            heavy = sum(job.heavy for worker in workers for job in worker.running.values())
-            job = self.backlog.take(heavy_too=heavy < self.backlog.heavy_workers)
+            # With several workers, the first is kept for light jobs.
+            for_heavy = [worker for worker in free if worker.slot or self._size == 1]
+            job = self.backlog.take(heavy_too=bool(for_heavy))
             if job is None:
                 return
+            fitting = for_heavy if job.heavy else free
             usual = self._workers[job.conversation % self._size]  # Its caches are warm.
-            worker = usual if usual in free else free[0]
+            worker = usual if usual in fitting else fitting[0]
             worker.jobs[job.work.id] = worker.running[job.work.id] = job
             job.started = worker.since = monotonic()
             worker.channel.send(job.work, job.body)
@@ -143,13 +145,12 @@ class Pool:
         metrics.RESTARTS.labels(reason).inc()
         self._failed_starts += not worker.pid
         for job in worker.jobs.values():
-            # A job that only waited there cannot be what ended the worker.
-            suspect = job.work.id in worker.running and not worker.stuck
-            if job.retried and suspect:
-                message = "Two workers died while rendering this request. Is it too large?"
+            # Most likely, a job that only waited there is not what ended the worker.
+            job.blame += 1 if job.work.id in worker.running and not worker.stuck else 0.25
+            if job.blame >= 2:
+                message = "Workers keep dying while they render this request. Is it too large?"
                 _fail(job, RequestError(message, None, Reason.WORKER_LOST))
             elif not job.result.done():
-                job.retried |= suspect
                 self.backlog.put_back(job)
         self._spawn(worker.slot)
         self._dispatch()

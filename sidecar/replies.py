@@ -9,7 +9,7 @@ from tokenside.v1 import prompt_pb2
 
 from ..core.json_text import write
 from ..core.requests import Json
-from ..core.results import Features, Rendered
+from ..core.results import Features, Rendered, in_prompt_order
 
 
 def as_json(result: Rendered) -> Json:
@@ -33,6 +33,9 @@ def fill(prompt: prompt_pb2.RenderedPrompt, result: Rendered) -> None:
     if result.sources:
         prompt.media_options.mm_processor_kwargs_json = _json(result.mm_processor_kwargs or None)
         prompt.media_options.media_io_kwargs_json = _json(result.media_io_kwargs or None)
+    if (digests := result.block_hashes) is not None:
+        low_bits = [int.from_bytes(digest[-8:]) for digest in digests]
+        prompt.block_hashes.CopyFrom(prompt_pb2.BlockHashes(digests=digests, low_bits=low_bits))
     if result.generation is not None:
         rest, generation = dict(result.generation), prompt.generation
         generation.sampling_params_json = _json(rest.pop("sampling_params"))
@@ -42,16 +45,9 @@ def fill(prompt: prompt_pb2.RenderedPrompt, result: Rendered) -> None:
 
 
 def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, sources: list[bytes]) -> None:
-    in_prompt_order = sorted(
-        (span["offset"], modality, index)
-        for modality, spans in media["mm_placeholders"].items()
-        for index, span in enumerate(spans)
-    )
-    for _, modality, index in in_prompt_order:
+    for modality, index, span in in_prompt_order(media):
         feature = prompt.features.add(
-            modality=modality,
-            hash=media["mm_hashes"][modality][index],
-            **media["mm_placeholders"][modality][index],
+            modality=modality, hash=media["mm_hashes"][modality][index], **span
         )
         if media["kwargs_data"] and (tensors := media["kwargs_data"][modality][index]):
             feature.tensors = pybase64.b64decode(tensors, validate=True)

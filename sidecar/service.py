@@ -1,19 +1,16 @@
 """The render service's gRPC methods and HTTP routes."""
 
-from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 
 from aiohttp import web
 
-from tokenside.v1 import prompt_pb2, render_pb2
+from tokenside.v1 import render_pb2
 
-from ..core.json_text import write
 from ..core.results import FAST_PATHS, ModelInfo
 from ..core.settings import QueueSettings, RenderSettings, ServerSettings
 from ..serving.calls import Call
 from ..serving.grpc_server import Unary
-from ..serving.model_list import model_list
+from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
 from .frames import Kind
 from .front import Front
@@ -21,27 +18,29 @@ from .front import Front
 _METHODS = {
     "RenderChat": Kind.GRPC_CHAT,
     "RenderCompletion": Kind.GRPC_COMPLETION,
+    "RenderMessages": Kind.GRPC_MESSAGES,
+    "RenderResponses": Kind.GRPC_RESPONSES,
+    "RenderBatch": Kind.GRPC_BATCH,
     "Tokenize": Kind.GRPC_TOKENIZE,
     "Detokenize": Kind.GRPC_DETOKENIZE,
 }
 _ROUTES = {
     "/v1/chat/completions/render": Kind.HTTP_CHAT,
     "/v1/completions/render": Kind.HTTP_COMPLETION,
+    "/v1/messages/render": Kind.HTTP_MESSAGES,
+    "/v1/responses/render": Kind.HTTP_RESPONSES,
 }
-_VERSION = version("tokenside")
 
 
 async def serve(listeners: ServerSettings, settings: RenderSettings, queue: QueueSettings) -> None:
     server = Server("tokenside-render", listeners)
     front = Front(settings, queue)
 
-    async def model_info(_call: Call, _request: bytes) -> bytes:
-        return _model_info(front.info).SerializeToString()
+    async def info(_call: Call, _request: bytes) -> bytes:
+        return _described(front.info).SerializeToString()
 
     async def models(_call: Call, _request: web.Request) -> web.Response:
-        return web.Response(
-            body=write(model_list(_model_info(front.info))), content_type="application/json"
-        )
+        return models_response(model_info(front.info))
 
     async def render(kind: Kind, call: Call, request: web.Request) -> web.Response:
         reply = await front.answer(kind, call, await server.http.read_json(request))
@@ -50,7 +49,7 @@ async def serve(listeners: ServerSettings, settings: RenderSettings, queue: Queu
     methods: dict[str, Unary] = {
         name: partial(front.answer, kind) for name, kind in _METHODS.items()
     }
-    methods["GetModelInfo"] = model_info
+    methods["GetModelInfo"] = info
     server.grpc.add_service(
         render_pb2.DESCRIPTOR.services_by_name["RenderService"],
         {name: server.grpc.unary(name, handle) for name, handle in methods.items()},
@@ -61,20 +60,9 @@ async def serve(listeners: ServerSettings, settings: RenderSettings, queue: Queu
     await server.run(front)
 
 
-def _model_info(info: ModelInfo) -> render_pb2.GetModelInfoResponse:
-    return render_pb2.GetModelInfoResponse(
-        model=info.model,
-        served_names=info.served_names,
-        loras=[render_pb2.Lora(name=name, path=path) for name, path in info.loras.items()],
-        max_model_len=info.max_model_len,
-        modalities=info.modalities,
-        vllm_version=info.vllm_version,
-        tokenside_version=_VERSION,
-        fast_paths=[
-            render_pb2.FastPath(
-                name=path, enabled=path not in info.paths_off, reason=info.paths_off.get(path, "")
-            )
-            for path in FAST_PATHS
-        ],
-        fingerprint=prompt_pb2.Fingerprint(**asdict(info.fingerprint)),
-    )
+def _described(info: ModelInfo) -> render_pb2.GetModelInfoResponse:
+    reply = model_info(info)
+    for path in FAST_PATHS:
+        reason = info.paths_off.get(path, "")
+        reply.fast_paths.add(name=path, enabled=not reason, reason=reason)
+    return reply

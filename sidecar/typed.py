@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tokenside.v1 import request_pb2 as pb
 
 from ..core.errors import RequestError
-from ..core.json_text import check_message_count, read_object
+from ..core.json_text import check_message_count, check_part_count, read_object
 from ..core.requests import Json
 from ..core.settings import Limits
 
@@ -15,6 +15,9 @@ _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 def chat_body(chat: pb.Chat, inline: dict[str, bytes], limits: Limits) -> Json:
     """Puts inline files into `inline`, under the stand-in URLs that the body then has."""
     check_message_count(len(chat.messages), limits)
+    check_part_count(
+        len(chat.tools) + sum(len(m.parts) + len(m.tool_calls) for m in chat.messages), limits
+    )
     inline.clear()
     body = _scalars(chat, limits)
     body["messages"] = [

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import signal
 import socket
 import traceback
 from collections.abc import Iterator
@@ -18,10 +19,11 @@ from ..core.results import FAST_PATHS
 from ..providers.fast.check import warm_up
 from ..providers.model import Model
 from ..providers.run import Run
-from .frames import Cancel, Channel, Done, Failure, ToWorker, Waiting, Warm, Work
+from .frames import Channel, Done, Failure, ToWorker, Waiting, Warm, Work
 from .handlers import Handlers
 
 log = logging.getLogger(__name__)
+_WARM_UP_SECONDS = 300
 
 
 def work(model: Model, front: socket.socket) -> None:
@@ -34,12 +36,14 @@ class _Worker:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._handlers = Handlers(model)
-        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._tasks: dict[int, tuple[asyncio.Task[None], _Waits]] = {}
         self._closed = asyncio.Event()
         self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
+        signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
         await warm_up(self._model, set(FAST_PATHS) - set(self._model.info.paths_off))
+        signal.alarm(0)
         gc.collect()
         gc.freeze()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
@@ -48,24 +52,27 @@ class _Worker:
 
     def _received(self, head: ToWorker, body: bytes) -> None:
         if isinstance(head, Work):
-            self._tasks[head.id] = asyncio.create_task(self._do(head, body))
-        elif isinstance(head, Cancel) and (task := self._tasks.get(head.id)):
-            asyncio.get_running_loop().call_soon(task.cancel)  # After the task's first step.
+            waits = _Waits(self._channel, head.id)
+            self._tasks[head.id] = asyncio.create_task(self._do(head, body, waits)), waits
+        elif head.id in self._tasks:
+            task, waits = self._tasks[head.id]
+            if waits.count:  # Otherwise one of vLLM's threads would go on with it, unwatched.
+                task.cancel()
 
-    async def _do(self, job: Work, body: bytes) -> None:
+    async def _do(self, job: Work, body: bytes, waits: "_Waits") -> None:
         start = perf_counter()
-        run = Run(self._model.settings.limits, job.paths, waiting=_Waits(self._channel, job.id))
+        run = Run(self._model.settings.limits, job.paths, waiting=waits)
         done, reply = Done(job.id, run.report), b""
         try:
             if job.audit:
-                done.at_fault = await self._handlers.audit(job, body)
+                done.at_fault = await self._handlers.audit(job, body, run)
             else:
                 reply = await self._handlers.answer(job, body, run)
         except RequestError as error:
             done.failure = Failure.of(error)
         except asyncio.CancelledError:
             pass  # The front has dropped the job, and waits only for its `Done`.
-        except Exception as error:
+        except BaseException as error:  # A panic in Rust is no `Exception`.
             # Without the exception's own message, which may quote the prompt.
             where = "".join(traceback.format_tb(error.__traceback__))
             log.error("A job failed with %s at\n%s", type(error).__name__, where)
@@ -78,19 +85,19 @@ class _Worker:
 class _Waits:
     """Tells the front when a job is waiting for downloads, of which it may have several."""
 
-    __slots__ = ("_channel", "_count", "_id")
+    __slots__ = ("_channel", "_id", "count")
 
     def __init__(self, channel: Channel[ToWorker], job_id: int) -> None:
-        self._channel, self._id, self._count = channel, job_id, 0
+        self._channel, self._id, self.count = channel, job_id, 0
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        self._count += 1
-        if self._count == 1:
+        self.count += 1
+        if self.count == 1:
             self._channel.send(Waiting(self._id, True))
         try:
             yield
         finally:
-            self._count -= 1
-            if self._count == 0:
+            self.count -= 1
+            if self.count == 0:
                 self._channel.send(Waiting(self._id, False))

@@ -126,6 +126,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused():
     [
         ("cli.main", {"grpc", "vllm", "torch", "rich", "aiohttp"}),
         ("sidecar.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
+        ("gateway.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
         ("client", {"vllm", "torch", "transformers"}),
         ("providers.environment", {"vllm"}),
     ],

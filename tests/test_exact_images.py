@@ -218,6 +218,17 @@ def test_images_across_turns_with_uuids_and_truncation(pair):
 
 
 @on("qwen2.5-vl")
+def test_a_uuid_stands_for_the_first_image_that_had_it(pair):
+    def named(source):
+        return chat([{"type": "image_url", "image_url": source, "uuid": "kept"}], mm_payload="none")
+
+    assert pair.same(named(None)) is None
+    first = laid_out(pair, named(image(picture(WIDE))["image_url"]))
+    assert laid_out(pair, named(image(picture((400, 400)))["image_url"])) == first
+    assert pair.renders(named(None), typed=False)["features"] == first
+
+
+@on("qwen2.5-vl")
 def test_a_6_mb_inline_image(pair):
     file = io.BytesIO()
     Image.frombytes("RGB", (1500, 1400), random.Random(0).randbytes(6_300_000)).save(file, "png")

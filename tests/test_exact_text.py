@@ -284,6 +284,7 @@ REFUSED = [
     {"stream_options": {"include_usage": True}},
     {"cache_salt": "a/b"},
     {"structured_outputs": 5},
+    {"vllm_xargs": {"kv_transfer_params": "x"}},
 ]
 
 

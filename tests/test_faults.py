@@ -237,7 +237,13 @@ def test_a_life_from_stale_socket_to_sigterm(tmp_path, threads):
         with Paused(sidecar, threads) as paused:
             over_http = threads.submit(sidecar.post, ROUTE, chat("Hi"))
             queued(sidecar, 1)
+            uploading = socket.create_connection(("127.0.0.1", sidecar.port), timeout=10)
+            head = f"POST {ROUTE} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+            uploading.sendall(f"{head}Content-Length: 2\r\n\r\n{{".encode())
             wait_for(lambda: sidecar.health() is None, what="the listener's closing")
+            uploading.sendall(b"}")
+        with uploading:
+            assert uploading.recv(100).startswith(b"HTTP/1.1 400")
         assert paused.held.result().token_ids
         assert over_http.result()[0] == 200
         assert sidecar.popen.wait(20) == 0

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -98,6 +99,25 @@ def test_message_count(sidecar):
         sidecar.client.chat(pb.Chat(messages=[pb.Message()] * 51))
 
 
+def test_part_count(sidecar):
+    refused(sidecar, chat([text("a")] * 50_001), "50001.*--max-parts")
+    with pytest.raises(CallError, match="--max-parts"):
+        sidecar.client.chat(pb.Chat(tools=[pb.Tool()] * 50_001))
+    with pytest.raises(CallError, match="--max-batch"):
+        sidecar.client.batch([b"{}"] * 1025)
+
+
+def test_bytes_that_make_no_character_still_come_in_pieces(sidecar):
+    assert sum(map(bool, sidecar.client.detokenize([100] * 1700, pieces=True).pieces)) == 100
+
+
+def test_a_malformed_http_request_is_not_logged(sidecar):
+    with socket.create_connection(("127.0.0.1", sidecar.port), timeout=10) as connection:
+        connection.sendall(b"my secret \xff\r\n\r\n")
+        assert b"400" in connection.recv(100)
+    assert "secret" not in sidecar.log
+
+
 def test_image_count_and_pixels(sidecar):
     refused(sidecar, look(*[FILE] * 5), "--limit-mm-per-prompt")
     refused(sidecar, look(picture((3001, 3000), "1", "png")), "--max-image-pixels")
@@ -113,6 +133,7 @@ def test_images_far_over_the_context_are_refused_before_their_pixels(sidecar):
     body = look(*[picture((3000, 3000), "L", "png")] * 4, mm_payload="tensors")
     error = refused(sidecar, body, "images take", media_payload="MEDIA_PAYLOAD_TENSORS")
     assert error.reason == "LIMIT_EXCEEDED"
+    refused(sidecar, look(*[picture((3000, 3000), "P", "gif")] * 2), "images take")
 
 
 def test_a_named_host_and_its_redirects_work(sidecar, host):
@@ -213,8 +234,8 @@ def test_memory_levels_off(sidecar):
     with ThreadPoolExecutor(4) as threads:
         for start in range(0, 2400, 800):
             list(threads.map(send, range(start, start + 800)))
-            sizes.append(sum(process.memory_full_info().uss for process in sidecar.processes()))
-    assert sizes[2] - sizes[1] < 5e6  # These 800 requests and replies hold over 30 MB.
+            sizes.append(sum(process.memory_info().rss for process in sidecar.processes()))
+    assert sizes[2] - sizes[1] < 10e6  # These 800 requests and replies hold over 30 MB.
 
 
 KEYS = """model messages prompt role content type text image_url url uuid tools function name

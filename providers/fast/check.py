@@ -24,7 +24,8 @@ async def check_at_start(model: Model) -> dict[str, str]:
     tokenizer = model.stock.online_renderer.renderer.tokenizer
     added = [] if "tokenizer" in off else list(tokenizer.get_added_vocab())
     for request in text_checks(added):
-        for path in await paths_at_fault(model, request, set(FAST_PATHS) - set(off)):
+        run = Run(model.settings.limits, set(FAST_PATHS) - set(off))
+        for path in await paths_at_fault(model, request, run):
             off[path] = "it differed from the stock path in the start-up check"
     if "inline" in off:
         return dict.fromkeys(FAST_PATHS, off["inline"]) | off
@@ -59,17 +60,23 @@ async def warm_up(model: Model, paths: Set[str]) -> None:
         await _outcome(model, request, Run(model.settings.limits, paths))
 
 
-async def paths_at_fault(model: Model, request: RenderRequest, paths: Set[str]) -> list[str]:
-    """Empty if the request renders alike with `paths` and without."""
+async def paths_at_fault(model: Model, request: RenderRequest, first: Run) -> list[str]:
+    """Empty if the request renders alike with the paths of `first` and without."""
     request = replace(request, want_generation=True, request_id="check")
-    first = Run(model.settings.limits, paths)
+    paths = first.paths
 
     async def attempt(paths: Set[str]) -> Outcome:
-        return await _outcome(model, request, Run(first.limits, paths, downloads=first.downloads))
+        return await _outcome(
+            model,
+            request,
+            Run(first.limits, paths, waiting=first.waiting, downloads=first.downloads),
+        )
 
     fast, stock = await _outcome(model, request, first), await attempt(frozenset())
     if _same(fast, stock):
         return []
+    if first.has_uuids:
+        return []  # The answer depends on what each path has seen under that uuid before.
     if any(map(is_damaged, first.images)):
         return []  # Damage that only a full decode finds: the one difference that is allowed.
     if not _same(await attempt(frozenset()), stock):

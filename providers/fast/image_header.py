@@ -18,24 +18,32 @@ _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}
 class PixellessImage(Image.Image):
     """Has a size and a mode. Reading its pixels raises."""
 
-    def __init__(self, size: tuple[int, int], loader: ImageMediaIO) -> None:
+    def __init__(self, size: tuple[int, int], loader: ImageMediaIO | None, doubt: str = "") -> None:
         super().__init__()
         self._size, self._mode, self.loader = size, "RGB", loader
+        self.doubt = doubt
+        """Why the file must be decoded after all. Its size is then only good for refusing it."""
 
 
 class HeaderImageIO(MediaIO):
-    """Gives a `PixellessImage` where it can, and leaves other files to vLLM's loader."""
+    """Gives a `PixellessImage` for each file that vLLM's loader would begin to decode."""
 
     def __init__(self, loader: ImageMediaIO, run: Run) -> None:
         self._loader, self._run = loader, run
 
     def load_bytes(self, data: bytes) -> MediaWithBytes:
+        loader = self._loader
         try:
-            image = _from_header(data, self._loader, self._run.limits.max_image_pixels)
+            opened = open_image(BytesIO(data))
+        except Exception:
+            return loader.load_bytes(data)  # Which refuses it in vLLM's words.
+        if opened.width * opened.height > self._run.limits.max_image_pixels:
+            return loader.load_bytes(data)
+        try:
+            image = _from_header(opened, data, loader)
         except Exception as error:
-            reason = str(error) if isinstance(error, StepAside) else "odd_file"
-            self._run.stepped_aside("image_layout", reason)
-            return self._loader.load_bytes(data)
+            doubt = str(error) if isinstance(error, StepAside) else "odd_file"
+            image = MediaWithBytes(PixellessImage(opened.size, loader, doubt), data)
         if budget := self._loader.decoded_budget:
             self._loader.decoded_budget = None  # So that a later decode is not charged again.
             budget.charge(image.media.width * image.media.height * 4)
@@ -64,20 +72,17 @@ def is_damaged(data: bytes) -> bool:
     return False
 
 
-def _from_header(data: bytes, loader: ImageMediaIO, max_pixels: int) -> MediaWithBytes:
+def _from_header(image: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
     if loader.image_backend != "pil" or loader.image_mode != "RGB":
         raise StepAside("options")
-    image = open_image(BytesIO(data))
     width, height = image.size
-    if width * height > max_pixels:
-        raise StepAside("too_large")
     match image.format:
         case "JPEG" | "MPO":
             _check_jpeg(data)
         case "PNG":
             _check_png(data, image)
         case "WEBP":  # libwebp has already checked that the container is whole.
-            if image.is_animated:
+            if vars(image)["is_animated"]:
                 raise StepAside("animated")
         case _:
             raise StepAside("format")

@@ -12,6 +12,7 @@ from vllm.multimodal.inputs import (
     MultiModalKwargsItem,
     MultiModalKwargsItems,
 )
+from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.processing import ProcessorInputs
 from vllm.multimodal.processing.processor import MultiModalProcessingResult
 from vllm.renderers import BaseRenderer
@@ -20,10 +21,8 @@ from ...core.errors import Reason, RequestError
 from ...core.requests import Json
 from ..run import CURRENT, Run, StepAside
 from .image_families import family_of
-from .image_header import decoded, is_pixelless
+from .image_header import PixellessImage, decoded, is_pixelless
 
-# vLLM refuses a prompt over the context only after processing its images: gigabytes, at worst.
-_HOPELESS = 2
 _SMALL = MultiModalBatchedField(keep_on_cpu=True)
 Layout = tuple[MultiModalKwargsItems, Json]
 
@@ -35,7 +34,8 @@ class ImageLayout:
             raise StepAside("the model takes no images")
         self.family = family_of(processor.info)
         self._stock, self._processor = stock, processor
-        self._layouts = LRUCache[object, Layout](cache_bytes, _bytes_of)
+        self._layouts = LRUCache[object, Layout](cache_bytes // 2, _bytes_of)
+        self._uuid_sizes = LRUCache[int, tuple[int, int]](cache_bytes // 400 + 1)
         self._pixelless = copy.copy(stock)
         self._pixelless.mm_processor = copy.copy(processor)
         self._pixelless.mm_processor._cached_apply_hf_processor = self._without_pixels
@@ -43,7 +43,7 @@ class ImageLayout:
     def process(self, run: Run, prompt: list[int], media: Json, **kwargs: Any) -> Any:
         """Takes the place of `BaseRenderer._process_multimodal`."""
         images = media.get("image")
-        if isinstance(images, list) and any(map(is_pixelless, images)):
+        if isinstance(images, list) and all(item is None or is_pixelless(item) for item in images):
             try:
                 return self._lay_out(run, prompt, media, kwargs)
             except RequestError:
@@ -55,24 +55,45 @@ class ImageLayout:
         return self._stock._process_multimodal(prompt, media, **kwargs)
 
     def _lay_out(self, run: Run, prompt: list[int], media: Json, kwargs: Json) -> Any:
-        if len(media) > 1 or None in media["image"]:
+        if len(media) > 1:
             raise StepAside("other_media")
         for key, value in (kwargs["mm_processor_kwargs"] or {}).items():
             if type(value) is not self.family.options.get(key) or (
                 type(value) is int and value < 1
             ):
                 raise StepAside("options")
+        doubt = next((item.doubt for item in media["image"] if item is not None and item.doubt), "")
+        if not doubt:
+            media = {"image": self._as_first_seen(run, media["image"], kwargs)}
         result = self._pixelless._process_multimodal(list(prompt), media, **kwargs)
-        self._refuse_hopeless(result)
+        self._refuse_hopeless(result, margin=1.25 if doubt else 1)
+        if doubt:
+            raise StepAside(doubt)
         if run.payload == "tensors" or (run.payload == "metadata" and not self.family.tested):
             raise StepAside("tensors")
         run.used("image_layout")
         return result
 
-    def _refuse_hopeless(self, result: Json) -> None:
+    def _as_first_seen(self, run: Run, images: list[Any], kwargs: Json) -> list[Any]:
+        """In vLLM's cache a uuid stands for the first image that had it, even if sent with none."""
+        images = list(images)
+        for index, uuid in enumerate((kwargs["mm_uuids"] or {}).get("image", ())):
+            if uuid is not None:
+                run.has_uuids = True
+                key = hash((uuid, repr((kwargs["mm_processor_kwargs"], kwargs["media_io_kwargs"]))))
+                if images[index] is not None:
+                    self._uuid_sizes.setdefault(key, images[index].size)
+                if size := self._uuid_sizes.get(key):
+                    images[index] = MediaWithBytes(PixellessImage(size, None), b"")
+        if None in images:
+            raise StepAside("no_image")
+        return images
+
+    def _refuse_hopeless(self, result: Json, margin: float) -> None:
+        """vLLM refuses these too, as it never cuts a span, but only after all the pixel work."""
         size = sum(span.length for span in result["mm_placeholders"]["image"])
         limit = self._stock.model_config.max_model_len
-        if size > _HOPELESS * limit:
+        if size > margin * limit:
             raise RequestError(
                 f"The images take {size} tokens, and the model's maximum context length is "
                 f"{limit}. Send fewer or smaller images.",

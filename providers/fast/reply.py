@@ -54,10 +54,10 @@ async def render_directly(
         )
         sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
         result = Rendered(pack(ids), _features(serving, engine_input, request.mm_payload), None)
-        if settings:
+        if settings or sampling.extra_args:  # vLLM checks those as it builds the reply.
             suffix = f"-{index}" if len(inputs) > 1 else ""
             transfer = _hoist_transfer_params(sampling)
-            result.generation = RenderedGenerateRequest(
+            reply = RenderedGenerateRequest(
                 request_id=f"{'chatcmpl' if chat else 'cmpl'}-{request.request_id}{suffix}",
                 token_ids=[0],
                 token_offsets=engine_input.get("prompt_token_offsets"),
@@ -68,7 +68,9 @@ async def render_directly(
                 stream_options=request.stream_options if request.stream else None,
                 **{key: vars(request)[key] for key in _PASSED_ON},
                 **(_parser_settings(serving, request, ids) if chat else {}),
-            ).model_dump(exclude={"token_ids", "features"})
+            )
+            if settings:
+                result.generation = reply.model_dump(exclude={"token_ids", "features"})
         results.append(result)
     return results
 

@@ -9,6 +9,8 @@ from ...core.results import Report
 from ..run import StepAside
 from .packed import PackedIds
 
+_PIECE_CHARS = 1 << 16
+
 
 class FastTokenizer:
     def __init__(self, renderer: BaseRenderer, cache_bytes: int) -> None:
@@ -42,18 +44,32 @@ class FastTokenizer:
         if truncating and params.needs_detokenization:
             raise StepAside("echo")
         special = params.add_special_tokens
+        limit = params.get_encode_kwargs().get("max_length")
         try:
+            if limit and not truncating and self._is_far_over(text, limit):
+                return PackedIds(bytes(4 * limit))  # vLLM refuses these by their count alone.
             data, _ = self._native.encode_batch_flat([text], special, self._split_special)
-        except ValueError:  # Such as a byte that has no token, which the stock tokenizer drops.
+        except BaseException:  # A byte with no token, which the stock tokenizer drops, or a panic.
             raise StepAside("text") from None
         self._count(report)
-        limit = params.get_encode_kwargs().get("max_length")
         if limit is not None and len(data) > 4 * limit:
             # Without `truncating`, the limit is one past the context, and vLLM refuses next.
             if truncating and (limit == 0 or (special and self._adds_tokens)):
                 raise StepAside("truncation")  # The stock tokenizer cuts between BOS and the text.
             data = data[-4 * limit :] if self._cut_left else data[: 4 * limit]
         return PackedIds(data)
+
+    def _is_far_over(self, text: str, limit: int) -> bool:
+        """Counts a huge text in pieces, to stop early. 30 MB of one letter would take 20 s."""
+        if len(text) < max(6 * limit, 8 * _PIECE_CHARS):
+            return False
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            # A cut changes the count by a few tokens, so allow for far more than that.
+            count += len(self._native.encode(text[start : start + _PIECE_CHARS])) - 256
+            if count > 1.1 * limit:
+                return True
+        return False
 
     def _count(self, report: Report) -> None:
         if stats := self._native.segment_cache_stats():

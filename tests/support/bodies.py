@@ -80,3 +80,13 @@ def image(source, **fields):
 def look(*sources, **fields):
     parts = [part for source in sources for part in (image(source), text("What is this?"))]
     return chat(parts, **{"mm_payload": "none"} | fields)
+
+
+def colour(name):
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64), name).save(file, "png")
+    return file.getvalue()
+
+
+def ask(*files, question="What colour is this? Answer in one word."):
+    return chat([*map(image, files), text(question)])

@@ -78,6 +78,12 @@ SETUPS = {
 TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3")
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
+_ROUTES = {
+    "chat": "/v1/chat/completions/render",
+    "completion": "/v1/completions/render",
+    "messages": "/v1/messages/render",
+    "responses": "/v1/responses/render",
+}
 _ID = {"x-request-id": "compare"}
 
 
@@ -114,19 +120,21 @@ class Pair:
         self.sidecar.stop()
         self.stock.stop()
 
-    def same(self, body, typed=True):
+    def same(self, body, typed=True, api=None):
         """Asserts that every way to the sidecar gives stock's whole reply, or refuses as it does.
 
         Returns stock's reply, or None for a refusal. Unless `typed` is false, the typed form must
         be able to say any request that is rendered.
         """
-        chat = b"messages" in body if isinstance(body, bytes) else "prompt" not in body
-        path = "/v1/chat/completions/render" if chat else "/v1/completions/render"
+        if not api:
+            is_chat = b"messages" in body if isinstance(body, bytes) else "prompt" not in body
+            api = "chat" if is_chat else "completion"
+        path, single, call = _ROUTES[api], api != "completion", getattr(self._named, api)
         status, expected = self.stock.post(path, body, _ID)
         our_status, ours = self.sidecar.post(path, body, _ID)
-        message = None if isinstance(body, bytes) else to_typed(body)
+        has_types = api in ("chat", "completion")
+        message = to_typed(body) if has_types and not isinstance(body, bytes) else None
         forms = [body] if message is None else [body, message]
-        call = self._named.chat if chat else self._named.completion
         payload = "tensors" if isinstance(body, bytes) else body.get("mm_payload", "tensors")
         options = {"return_generation": True, "media_payload": f"MEDIA_PAYLOAD_{payload.upper()}"}
         if status != 200:
@@ -136,16 +144,16 @@ class Pair:
             assert status == 500 or ours["error"]["type"] == expected["error"]["type"]
             for form in forms:
                 with pytest.raises(CallError) as caught:
-                    call(form, **options)
+                    call(form, media_payload=options["media_payload"])
                 assert caught.value.code.name == _CODES.get(our_status, "INVALID_ARGUMENT")
             return None
         assert our_status == 200, ours
-        assert message is not None or not typed
-        replies = [_decoded(one) for one in ([expected] if chat else expected)]
-        assert [_decoded(one) for one in ([ours] if chat else ours)] == replies
+        assert message is not None or not (typed and has_types)
+        replies = [_decoded(one) for one in ([expected] if single else expected)]
+        assert [_decoded(one) for one in ([ours] if single else ours)] == replies
         for form in forms:
             prompts = call(form, **options)
-            assert [_as_reply(p) for p in ([prompts] if chat else prompts)] == replies
+            assert [_as_reply(p) for p in ([prompts] if single else prompts)] == replies
         return expected
 
     def renders(self, body, typed=True):

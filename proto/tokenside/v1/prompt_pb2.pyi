@@ -32,6 +32,7 @@ class RenderedPrompt(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model or LoRA name that the request gave; empty if it gave none."""
     cache_salt: _builtins.str
@@ -58,6 +59,10 @@ class RenderedPrompt(_message.Message):
     def media_options(self) -> Global___MediaOptions:
         """What is needed to process `Feature.source`. Set by `MEDIA_PAYLOAD_SOURCE`."""
 
+    @_builtins.property
+    def block_hashes(self) -> Global___BlockHashes:
+        """Set by `RenderOptions.block_hashes`."""
+
     def __init__(
         self,
         *,
@@ -69,14 +74,45 @@ class RenderedPrompt(_message.Message):
         text: _builtins.str = ...,
         generation: Global___GenerationSettings | None = ...,
         media_options: Global___MediaOptions | None = ...,
+        block_hashes: Global___BlockHashes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "features", b"features", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options", "model", b"model", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "features", b"features", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options", "model", b"model", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RenderedPrompt: _TypeAlias = RenderedPrompt  # noqa: Y015
+
+@_typing.final
+class BlockHashes(_message.Message):
+    """The keys under which an engine caches the prompt's full blocks, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    LOW_BITS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The whole digests, as in KV events with `VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES=0`."""
+
+    @_builtins.property
+    def low_bits(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Their low 64 bits, as in KV events that carry integers."""
+
+    def __init__(
+        self,
+        *,
+        digests: _abc.Iterable[_builtins.bytes] | None = ...,
+        low_bits: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "low_bits", b"low_bits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockHashes: _TypeAlias = BlockHashes  # noqa: Y015
 
 @_typing.final
 class Feature(_message.Message):

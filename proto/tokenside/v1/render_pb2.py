@@ -26,7 +26,7 @@ from tokenside.v1 import prompt_pb2 as tokenside_dot_v1_dot_prompt__pb2
 from tokenside.v1 import request_pb2 as tokenside_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenside/v1/render.proto\x12\x0ctokenside.v1\x1a\x19tokenside/v1/prompt.proto\x1a\x1atokenside/v1/request.proto\"\x81\x01\n\rRenderOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0breturn_text\x18\x02 \x01(\x08\x12\x19\n\x11return_generation\x18\x03 \x01(\x08\x12\x31\n\rmedia_payload\x18\x04 \x01(\x0e\x32\x1a.tokenside.v1.MediaPayload\"\x87\x01\n\x11RenderChatRequest\x12\"\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x12.tokenside.v1.ChatH\x00\x12\x15\n\x0bopenai_json\x18\x02 \x01(\x0cH\x00\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptionsB\t\n\x07request\"B\n\x12RenderChatResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"\x99\x01\n\x17RenderCompletionRequest\x12.\n\ncompletion\x18\x01 \x01(\x0b\x32\x18.tokenside.v1.CompletionH\x00\x12\x15\n\x0bopenai_json\x18\x02 \x01(\x0cH\x00\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptionsB\t\n\x07request\"I\n\x18RenderCompletionResponse\x12-\n\x07prompts\x18\x01 \x03(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"f\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x07\"L\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x07\x12\x15\n\rreturn_pieces\x18\x03 \x01(\x08\"2\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pieces\x18\x02 \x03(\t\"\x15\n\x13GetModelInfoRequest\"\x96\x02\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12!\n\x05loras\x18\x03 \x03(\x0b\x32\x12.tokenside.v1.Lora\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x12\n\nmodalities\x18\x05 \x03(\t\x12\x14\n\x0cvllm_version\x18\x06 \x01(\t\x12\x19\n\x11tokenside_version\x18\x07 \x01(\t\x12*\n\nfast_paths\x18\x08 \x03(\x0b\x32\x16.tokenside.v1.FastPath\x12.\n\x0b\x66ingerprint\x18\t \x01(\x0b\x32\x19.tokenside.v1.Fingerprint\"\"\n\x04Lora\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"9\n\x08\x46\x61stPath\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65nabled\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t*\x96\x01\n\x0cMediaPayload\x12\x1d\n\x19MEDIA_PAYLOAD_UNSPECIFIED\x10\x00\x12\x16\n\x12MEDIA_PAYLOAD_NONE\x10\x01\x12\x1a\n\x16MEDIA_PAYLOAD_METADATA\x10\x02\x12\x19\n\x15MEDIA_PAYLOAD_TENSORS\x10\x03\x12\x18\n\x14MEDIA_PAYLOAD_SOURCE\x10\x04\x32\xb6\x03\n\rRenderService\x12O\n\nRenderChat\x12\x1f.tokenside.v1.RenderChatRequest\x1a .tokenside.v1.RenderChatResponse\x12\x61\n\x10RenderCompletion\x12%.tokenside.v1.RenderCompletionRequest\x1a&.tokenside.v1.RenderCompletionResponse\x12I\n\x08Tokenize\x12\x1d.tokenside.v1.TokenizeRequest\x1a\x1e.tokenside.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenside.v1.DetokenizeRequest\x1a .tokenside.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.tokenside.v1.GetModelInfoRequest\x1a\".tokenside.v1.GetModelInfoResponseB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenside/v1/render.proto\x12\x0ctokenside.v1\x1a\x19tokenside/v1/prompt.proto\x1a\x1atokenside/v1/request.proto\"\xb7\x01\n\rRenderOptions\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0breturn_text\x18\x02 \x01(\x08\x12\x19\n\x11return_generation\x18\x03 \x01(\x08\x12\x31\n\rmedia_payload\x18\x04 \x01(\x0e\x32\x1a.tokenside.v1.MediaPayload\x12\x34\n\x0c\x62lock_hashes\x18\x05 \x01(\x0b\x32\x1e.tokenside.v1.BlockHashOptions\"q\n\x10\x42lockHashOptions\x12\x12\n\nblock_size\x18\x01 \x01(\r\x12\x11\n\talgorithm\x18\x02 \x01(\t\x12\x18\n\x10lookahead_tokens\x18\x03 \x01(\r\x12\x1c\n\x14tower_connector_lora\x18\x04 \x01(\x08\"\x87\x01\n\x11RenderChatRequest\x12\"\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x12.tokenside.v1.ChatH\x00\x12\x15\n\x0bopenai_json\x18\x02 \x01(\x0cH\x00\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptionsB\t\n\x07request\"B\n\x12RenderChatResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"\x99\x01\n\x17RenderCompletionRequest\x12.\n\ncompletion\x18\x01 \x01(\x0b\x32\x18.tokenside.v1.CompletionH\x00\x12\x15\n\x0bopenai_json\x18\x02 \x01(\x0cH\x00\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptionsB\t\n\x07request\"I\n\x18RenderCompletionResponse\x12-\n\x07prompts\x18\x01 \x03(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"]\n\x15RenderMessagesRequest\x12\x16\n\x0e\x61nthropic_json\x18\x01 \x01(\x0c\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptions\"F\n\x16RenderMessagesResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"[\n\x16RenderResponsesRequest\x12\x13\n\x0bopenai_json\x18\x01 \x01(\x0c\x12,\n\x07options\x18\x02 \x01(\x0b\x32\x1b.tokenside.v1.RenderOptions\"G\n\x17RenderResponsesResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\"<\n\x12RenderBatchRequest\x12&\n\x05items\x18\x01 \x03(\x0b\x32\x17.tokenside.v1.BatchItem\"\xf8\x01\n\tBatchItem\x12/\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x1f.tokenside.v1.RenderChatRequestH\x00\x12;\n\ncompletion\x18\x02 \x01(\x0b\x32%.tokenside.v1.RenderCompletionRequestH\x00\x12\x37\n\x08messages\x18\x03 \x01(\x0b\x32#.tokenside.v1.RenderMessagesRequestH\x00\x12\x39\n\tresponses\x18\x04 \x01(\x0b\x32$.tokenside.v1.RenderResponsesRequestH\x00\x42\t\n\x07request\"A\n\x13RenderBatchResponse\x12*\n\x07results\x18\x01 \x03(\x0b\x32\x19.tokenside.v1.BatchResult\"e\n\x0b\x42\x61tchResult\x12-\n\x07prompts\x18\x01 \x03(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\x12\'\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x18.tokenside.v1.BatchError\"J\n\nBatchError\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\"f\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x07\"L\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x07\x12\x15\n\rreturn_pieces\x18\x03 \x01(\x08\"2\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06pieces\x18\x02 \x03(\t\"\x15\n\x13GetModelInfoRequest\"\x96\x02\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0cserved_names\x18\x02 \x03(\t\x12!\n\x05loras\x18\x03 \x03(\x0b\x32\x12.tokenside.v1.Lora\x12\x15\n\rmax_model_len\x18\x04 \x01(\r\x12\x12\n\nmodalities\x18\x05 \x03(\t\x12\x14\n\x0cvllm_version\x18\x06 \x01(\t\x12\x19\n\x11tokenside_version\x18\x07 \x01(\t\x12*\n\nfast_paths\x18\x08 \x03(\x0b\x32\x16.tokenside.v1.FastPath\x12.\n\x0b\x66ingerprint\x18\t \x01(\x0b\x32\x19.tokenside.v1.Fingerprint\"\"\n\x04Lora\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"9\n\x08\x46\x61stPath\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65nabled\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t*\x96\x01\n\x0cMediaPayload\x12\x1d\n\x19MEDIA_PAYLOAD_UNSPECIFIED\x10\x00\x12\x16\n\x12MEDIA_PAYLOAD_NONE\x10\x01\x12\x1a\n\x16MEDIA_PAYLOAD_METADATA\x10\x02\x12\x19\n\x15MEDIA_PAYLOAD_TENSORS\x10\x03\x12\x18\n\x14MEDIA_PAYLOAD_SOURCE\x10\x04\x32\xc7\x05\n\rRenderService\x12O\n\nRenderChat\x12\x1f.tokenside.v1.RenderChatRequest\x1a .tokenside.v1.RenderChatResponse\x12\x61\n\x10RenderCompletion\x12%.tokenside.v1.RenderCompletionRequest\x1a&.tokenside.v1.RenderCompletionResponse\x12[\n\x0eRenderMessages\x12#.tokenside.v1.RenderMessagesRequest\x1a$.tokenside.v1.RenderMessagesResponse\x12^\n\x0fRenderResponses\x12$.tokenside.v1.RenderResponsesRequest\x1a%.tokenside.v1.RenderResponsesResponse\x12R\n\x0bRenderBatch\x12 .tokenside.v1.RenderBatchRequest\x1a!.tokenside.v1.RenderBatchResponse\x12I\n\x08Tokenize\x12\x1d.tokenside.v1.TokenizeRequest\x1a\x1e.tokenside.v1.TokenizeResponse\x12O\n\nDetokenize\x12\x1f.tokenside.v1.DetokenizeRequest\x1a .tokenside.v1.DetokenizeResponse\x12U\n\x0cGetModelInfo\x12!.tokenside.v1.GetModelInfoRequest\x1a\".tokenside.v1.GetModelInfoResponseB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,34 +34,54 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenside.v1.render_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020dev.tokenside.v1P\001Z\030tokenside/v1;tokensidev1'
-  _globals['_MEDIAPAYLOAD']._serialized_start=1340
-  _globals['_MEDIAPAYLOAD']._serialized_end=1490
+  _globals['_MEDIAPAYLOAD']._serialized_start=2401
+  _globals['_MEDIAPAYLOAD']._serialized_end=2551
   _globals['_RENDEROPTIONS']._serialized_start=99
-  _globals['_RENDEROPTIONS']._serialized_end=228
-  _globals['_RENDERCHATREQUEST']._serialized_start=231
-  _globals['_RENDERCHATREQUEST']._serialized_end=366
-  _globals['_RENDERCHATRESPONSE']._serialized_start=368
-  _globals['_RENDERCHATRESPONSE']._serialized_end=434
-  _globals['_RENDERCOMPLETIONREQUEST']._serialized_start=437
-  _globals['_RENDERCOMPLETIONREQUEST']._serialized_end=590
-  _globals['_RENDERCOMPLETIONRESPONSE']._serialized_start=592
-  _globals['_RENDERCOMPLETIONRESPONSE']._serialized_end=665
-  _globals['_TOKENIZEREQUEST']._serialized_start=667
-  _globals['_TOKENIZEREQUEST']._serialized_end=769
-  _globals['_TOKENIZERESPONSE']._serialized_start=771
-  _globals['_TOKENIZERESPONSE']._serialized_end=808
-  _globals['_DETOKENIZEREQUEST']._serialized_start=810
-  _globals['_DETOKENIZEREQUEST']._serialized_end=886
-  _globals['_DETOKENIZERESPONSE']._serialized_start=888
-  _globals['_DETOKENIZERESPONSE']._serialized_end=938
-  _globals['_GETMODELINFOREQUEST']._serialized_start=940
-  _globals['_GETMODELINFOREQUEST']._serialized_end=961
-  _globals['_GETMODELINFORESPONSE']._serialized_start=964
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1242
-  _globals['_LORA']._serialized_start=1244
-  _globals['_LORA']._serialized_end=1278
-  _globals['_FASTPATH']._serialized_start=1280
-  _globals['_FASTPATH']._serialized_end=1337
-  _globals['_RENDERSERVICE']._serialized_start=1493
-  _globals['_RENDERSERVICE']._serialized_end=1931
+  _globals['_RENDEROPTIONS']._serialized_end=282
+  _globals['_BLOCKHASHOPTIONS']._serialized_start=284
+  _globals['_BLOCKHASHOPTIONS']._serialized_end=397
+  _globals['_RENDERCHATREQUEST']._serialized_start=400
+  _globals['_RENDERCHATREQUEST']._serialized_end=535
+  _globals['_RENDERCHATRESPONSE']._serialized_start=537
+  _globals['_RENDERCHATRESPONSE']._serialized_end=603
+  _globals['_RENDERCOMPLETIONREQUEST']._serialized_start=606
+  _globals['_RENDERCOMPLETIONREQUEST']._serialized_end=759
+  _globals['_RENDERCOMPLETIONRESPONSE']._serialized_start=761
+  _globals['_RENDERCOMPLETIONRESPONSE']._serialized_end=834
+  _globals['_RENDERMESSAGESREQUEST']._serialized_start=836
+  _globals['_RENDERMESSAGESREQUEST']._serialized_end=929
+  _globals['_RENDERMESSAGESRESPONSE']._serialized_start=931
+  _globals['_RENDERMESSAGESRESPONSE']._serialized_end=1001
+  _globals['_RENDERRESPONSESREQUEST']._serialized_start=1003
+  _globals['_RENDERRESPONSESREQUEST']._serialized_end=1094
+  _globals['_RENDERRESPONSESRESPONSE']._serialized_start=1096
+  _globals['_RENDERRESPONSESRESPONSE']._serialized_end=1167
+  _globals['_RENDERBATCHREQUEST']._serialized_start=1169
+  _globals['_RENDERBATCHREQUEST']._serialized_end=1229
+  _globals['_BATCHITEM']._serialized_start=1232
+  _globals['_BATCHITEM']._serialized_end=1480
+  _globals['_RENDERBATCHRESPONSE']._serialized_start=1482
+  _globals['_RENDERBATCHRESPONSE']._serialized_end=1547
+  _globals['_BATCHRESULT']._serialized_start=1549
+  _globals['_BATCHRESULT']._serialized_end=1650
+  _globals['_BATCHERROR']._serialized_start=1652
+  _globals['_BATCHERROR']._serialized_end=1726
+  _globals['_TOKENIZEREQUEST']._serialized_start=1728
+  _globals['_TOKENIZEREQUEST']._serialized_end=1830
+  _globals['_TOKENIZERESPONSE']._serialized_start=1832
+  _globals['_TOKENIZERESPONSE']._serialized_end=1869
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1871
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1947
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1949
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1999
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2001
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2022
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2025
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2303
+  _globals['_LORA']._serialized_start=2305
+  _globals['_LORA']._serialized_end=2339
+  _globals['_FASTPATH']._serialized_start=2341
+  _globals['_FASTPATH']._serialized_end=2398
+  _globals['_RENDERSERVICE']._serialized_start=2554
+  _globals['_RENDERSERVICE']._serialized_end=3265
 # @@protoc_insertion_point(module_scope)

@@ -63,6 +63,7 @@ class RenderOptions(_message.Message):
     RETURN_TEXT_FIELD_NUMBER: _builtins.int
     RETURN_GENERATION_FIELD_NUMBER: _builtins.int
     MEDIA_PAYLOAD_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model name in place of the body's."""
     return_text: _builtins.bool
@@ -71,6 +72,10 @@ class RenderOptions(_message.Message):
     """Whether to fill `RenderedPrompt.generation`."""
     media_payload: Global___MediaPayload.ValueType
     """What each feature carries. The body's `mm_payload` has no effect over gRPC."""
+    @_builtins.property
+    def block_hashes(self) -> Global___BlockHashOptions:
+        """If set, fills `RenderedPrompt.block_hashes`."""
+
     def __init__(
         self,
         *,
@@ -78,14 +83,51 @@ class RenderOptions(_message.Message):
         return_text: _builtins.bool = ...,
         return_generation: _builtins.bool = ...,
         media_payload: Global___MediaPayload.ValueType = ...,
+        block_hashes: Global___BlockHashOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_payload", b"media_payload", "model", b"model", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "media_payload", b"media_payload", "model", b"model", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RenderOptions: _TypeAlias = RenderOptions  # noqa: Y015
+
+@_typing.final
+class BlockHashOptions(_message.Message):
+    """The engine's settings that decide its prefix-cache keys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    LOOKAHEAD_TOKENS_FIELD_NUMBER: _builtins.int
+    TOWER_CONNECTOR_LORA_FIELD_NUMBER: _builtins.int
+    block_size: _builtins.int
+    """The number of tokens that the engine hashes together: as a rule, its `--block-size`."""
+    algorithm: _builtins.str
+    """Its `--prefix-caching-hash-algo`: "sha256", which empty means too, "sha256_cbor", "xxhash"
+    or "xxhash_cbor".
+    """
+    lookahead_tokens: _builtins.int
+    """Its `num_hash_lookahead_tokens`, which is 0 without speculative decoding."""
+    tower_connector_lora: _builtins.bool
+    """Its `--enable-tower-connector-lora`."""
+    def __init__(
+        self,
+        *,
+        block_size: _builtins.int = ...,
+        algorithm: _builtins.str = ...,
+        lookahead_tokens: _builtins.int = ...,
+        tower_connector_lora: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "block_size", b"block_size", "lookahead_tokens", b"lookahead_tokens", "tower_connector_lora", b"tower_connector_lora"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockHashOptions: _TypeAlias = BlockHashOptions  # noqa: Y015
 
 @_typing.final
 class RenderChatRequest(_message.Message):
@@ -206,6 +248,266 @@ class RenderCompletionResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RenderCompletionResponse: _TypeAlias = RenderCompletionResponse  # noqa: Y015
+
+@_typing.final
+class RenderMessagesRequest(_message.Message):
+    """The request of `RenderMessages`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ANTHROPIC_JSON_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    anthropic_json: _builtins.bytes
+    """The body of a `/v1/messages` request, as the client sent it."""
+    @_builtins.property
+    def options(self) -> Global___RenderOptions:
+        """What to return."""
+
+    def __init__(
+        self,
+        *,
+        anthropic_json: _builtins.bytes = ...,
+        options: Global___RenderOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anthropic_json", b"anthropic_json", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderMessagesRequest: _TypeAlias = RenderMessagesRequest  # noqa: Y015
+
+@_typing.final
+class RenderMessagesResponse(_message.Message):
+    """The reply of `RenderMessages`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompt(self) -> _prompt_pb2.RenderedPrompt:
+        """The rendered conversation."""
+
+    def __init__(
+        self,
+        *,
+        prompt: _prompt_pb2.RenderedPrompt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderMessagesResponse: _TypeAlias = RenderMessagesResponse  # noqa: Y015
+
+@_typing.final
+class RenderResponsesRequest(_message.Message):
+    """The request of `RenderResponses`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OPENAI_JSON_FIELD_NUMBER: _builtins.int
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    openai_json: _builtins.bytes
+    """The body of a `/v1/responses` request, as the client sent it, with its whole history."""
+    @_builtins.property
+    def options(self) -> Global___RenderOptions:
+        """What to return."""
+
+    def __init__(
+        self,
+        *,
+        openai_json: _builtins.bytes = ...,
+        options: Global___RenderOptions | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["openai_json", b"openai_json", "options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderResponsesRequest: _TypeAlias = RenderResponsesRequest  # noqa: Y015
+
+@_typing.final
+class RenderResponsesResponse(_message.Message):
+    """The reply of `RenderResponses`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompt(self) -> _prompt_pb2.RenderedPrompt:
+        """The rendered conversation."""
+
+    def __init__(
+        self,
+        *,
+        prompt: _prompt_pb2.RenderedPrompt | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderResponsesResponse: _TypeAlias = RenderResponsesResponse  # noqa: Y015
+
+@_typing.final
+class RenderBatchRequest(_message.Message):
+    """The request of `RenderBatch`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ITEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchItem]:
+        """At most `--max-batch` requests."""
+
+    def __init__(
+        self,
+        *,
+        items: _abc.Iterable[Global___BatchItem] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["items", b"items"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderBatchRequest: _TypeAlias = RenderBatchRequest  # noqa: Y015
+
+@_typing.final
+class BatchItem(_message.Message):
+    """One request of a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHAT_FIELD_NUMBER: _builtins.int
+    COMPLETION_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def chat(self) -> Global___RenderChatRequest:
+        """As for `RenderChat`."""
+
+    @_builtins.property
+    def completion(self) -> Global___RenderCompletionRequest:
+        """As for `RenderCompletion`."""
+
+    @_builtins.property
+    def messages(self) -> Global___RenderMessagesRequest:
+        """As for `RenderMessages`."""
+
+    @_builtins.property
+    def responses(self) -> Global___RenderResponsesRequest:
+        """As for `RenderResponses`."""
+
+    def __init__(
+        self,
+        *,
+        chat: Global___RenderChatRequest | None = ...,
+        completion: Global___RenderCompletionRequest | None = ...,
+        messages: Global___RenderMessagesRequest | None = ...,
+        responses: Global___RenderResponsesRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "completion", b"completion", "messages", b"messages", "request", b"request", "responses", b"responses"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "completion", b"completion", "messages", b"messages", "request", b"request", "responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["chat", "completion", "messages", "responses"]  # noqa: Y015
+    _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
+
+Global___BatchItem: _TypeAlias = BatchItem  # noqa: Y015
+
+@_typing.final
+class RenderBatchResponse(_message.Message):
+    """The reply of `RenderBatch`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchResult]:
+        """One for each item, in order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[Global___BatchResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenderBatchResponse: _TypeAlias = RenderBatchResponse  # noqa: Y015
+
+@_typing.final
+class BatchResult(_message.Message):
+    """What became of one request of a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prompts(self) -> _containers.RepeatedCompositeFieldContainer[_prompt_pb2.RenderedPrompt]:
+        """Its prompts: one, unless it is a completion. Empty if `error` is set."""
+
+    @_builtins.property
+    def error(self) -> Global___BatchError:
+        """The failure that a call of its own would have had."""
+
+    def __init__(
+        self,
+        *,
+        prompts: _abc.Iterable[_prompt_pb2.RenderedPrompt] | None = ...,
+        error: Global___BatchError | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "prompts", b"prompts"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchResult: _TypeAlias = BatchResult  # noqa: Y015
+
+@_typing.final
+class BatchError(_message.Message):
+    """A failure inside a batch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    code: _builtins.int
+    """The gRPC status code."""
+    message: _builtins.str
+    """What is wrong, and the way out."""
+    reason: _builtins.str
+    """As in `ErrorInfo`."""
+    field: _builtins.str
+    """The field at fault, if one is known."""
+    def __init__(
+        self,
+        *,
+        code: _builtins.int = ...,
+        message: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        field: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "message", b"message", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BatchError: _TypeAlias = BatchError  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):

@@ -46,6 +46,21 @@ class RenderServiceStub:
                 request_serializer=tokenside_dot_v1_dot_render__pb2.RenderCompletionRequest.SerializeToString,
                 response_deserializer=tokenside_dot_v1_dot_render__pb2.RenderCompletionResponse.FromString,
                 _registered_method=True)
+        self.RenderMessages = channel.unary_unary(
+                '/tokenside.v1.RenderService/RenderMessages',
+                request_serializer=tokenside_dot_v1_dot_render__pb2.RenderMessagesRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_render__pb2.RenderMessagesResponse.FromString,
+                _registered_method=True)
+        self.RenderResponses = channel.unary_unary(
+                '/tokenside.v1.RenderService/RenderResponses',
+                request_serializer=tokenside_dot_v1_dot_render__pb2.RenderResponsesRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_render__pb2.RenderResponsesResponse.FromString,
+                _registered_method=True)
+        self.RenderBatch = channel.unary_unary(
+                '/tokenside.v1.RenderService/RenderBatch',
+                request_serializer=tokenside_dot_v1_dot_render__pb2.RenderBatchRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_render__pb2.RenderBatchResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenside.v1.RenderService/Tokenize',
                 request_serializer=tokenside_dot_v1_dot_render__pb2.TokenizeRequest.SerializeToString,
@@ -77,6 +92,27 @@ class RenderServiceServicer:
 
     def RenderCompletion(self, request, context):
         """Renders a completion request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenderMessages(self, request, context):
+        """Renders an Anthropic Messages request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenderResponses(self, request, context):
+        """Renders an OpenAI Responses request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenderBatch(self, request, context):
+        """Renders many requests in one call, on one worker. Each has its own result or error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -115,6 +151,21 @@ def add_RenderServiceServicer_to_server(servicer, server):
                     servicer.RenderCompletion,
                     request_deserializer=tokenside_dot_v1_dot_render__pb2.RenderCompletionRequest.FromString,
                     response_serializer=tokenside_dot_v1_dot_render__pb2.RenderCompletionResponse.SerializeToString,
+            ),
+            'RenderMessages': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenderMessages,
+                    request_deserializer=tokenside_dot_v1_dot_render__pb2.RenderMessagesRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_render__pb2.RenderMessagesResponse.SerializeToString,
+            ),
+            'RenderResponses': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenderResponses,
+                    request_deserializer=tokenside_dot_v1_dot_render__pb2.RenderResponsesRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_render__pb2.RenderResponsesResponse.SerializeToString,
+            ),
+            'RenderBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenderBatch,
+                    request_deserializer=tokenside_dot_v1_dot_render__pb2.RenderBatchRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_render__pb2.RenderBatchResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -188,6 +239,87 @@ class RenderService:
             '/tokenside.v1.RenderService/RenderCompletion',
             tokenside_dot_v1_dot_render__pb2.RenderCompletionRequest.SerializeToString,
             tokenside_dot_v1_dot_render__pb2.RenderCompletionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenderMessages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenside.v1.RenderService/RenderMessages',
+            tokenside_dot_v1_dot_render__pb2.RenderMessagesRequest.SerializeToString,
+            tokenside_dot_v1_dot_render__pb2.RenderMessagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenderResponses(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenside.v1.RenderService/RenderResponses',
+            tokenside_dot_v1_dot_render__pb2.RenderResponsesRequest.SerializeToString,
+            tokenside_dot_v1_dot_render__pb2.RenderResponsesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenderBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenside.v1.RenderService/RenderBatch',
+            tokenside_dot_v1_dot_render__pb2.RenderBatchRequest.SerializeToString,
+            tokenside_dot_v1_dot_render__pb2.RenderBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

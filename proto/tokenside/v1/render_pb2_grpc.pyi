@@ -39,6 +39,12 @@ class RenderServiceStub:
     """Renders a chat request."""
     RenderCompletion: _grpc.UnaryUnaryMultiCallable[_render_pb2.RenderCompletionRequest, _render_pb2.RenderCompletionResponse]
     """Renders a completion request."""
+    RenderMessages: _grpc.UnaryUnaryMultiCallable[_render_pb2.RenderMessagesRequest, _render_pb2.RenderMessagesResponse]
+    """Renders an Anthropic Messages request."""
+    RenderResponses: _grpc.UnaryUnaryMultiCallable[_render_pb2.RenderResponsesRequest, _render_pb2.RenderResponsesResponse]
+    """Renders an OpenAI Responses request."""
+    RenderBatch: _grpc.UnaryUnaryMultiCallable[_render_pb2.RenderBatchRequest, _render_pb2.RenderBatchResponse]
+    """Renders many requests in one call, on one worker. Each has its own result or error."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_render_pb2.TokenizeRequest, _render_pb2.TokenizeResponse]
     """Tokenizes a text, with no template."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_render_pb2.DetokenizeRequest, _render_pb2.DetokenizeResponse]
@@ -57,6 +63,12 @@ class RenderServiceAsyncStub(RenderServiceStub):
     """Renders a chat request."""
     RenderCompletion: _aio.UnaryUnaryMultiCallable[_render_pb2.RenderCompletionRequest, _render_pb2.RenderCompletionResponse]  # type: ignore[assignment]
     """Renders a completion request."""
+    RenderMessages: _aio.UnaryUnaryMultiCallable[_render_pb2.RenderMessagesRequest, _render_pb2.RenderMessagesResponse]  # type: ignore[assignment]
+    """Renders an Anthropic Messages request."""
+    RenderResponses: _aio.UnaryUnaryMultiCallable[_render_pb2.RenderResponsesRequest, _render_pb2.RenderResponsesResponse]  # type: ignore[assignment]
+    """Renders an OpenAI Responses request."""
+    RenderBatch: _aio.UnaryUnaryMultiCallable[_render_pb2.RenderBatchRequest, _render_pb2.RenderBatchResponse]  # type: ignore[assignment]
+    """Renders many requests in one call, on one worker. Each has its own result or error."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_render_pb2.TokenizeRequest, _render_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Tokenizes a text, with no template."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_render_pb2.DetokenizeRequest, _render_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -84,6 +96,30 @@ class RenderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_render_pb2.RenderCompletionResponse, _abc.Awaitable[_render_pb2.RenderCompletionResponse]]:
         """Renders a completion request."""
+
+    @_abc_1.abstractmethod
+    def RenderMessages(
+        self,
+        request: _render_pb2.RenderMessagesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_render_pb2.RenderMessagesResponse, _abc.Awaitable[_render_pb2.RenderMessagesResponse]]:
+        """Renders an Anthropic Messages request."""
+
+    @_abc_1.abstractmethod
+    def RenderResponses(
+        self,
+        request: _render_pb2.RenderResponsesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_render_pb2.RenderResponsesResponse, _abc.Awaitable[_render_pb2.RenderResponsesResponse]]:
+        """Renders an OpenAI Responses request."""
+
+    @_abc_1.abstractmethod
+    def RenderBatch(
+        self,
+        request: _render_pb2.RenderBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_render_pb2.RenderBatchResponse, _abc.Awaitable[_render_pb2.RenderBatchResponse]]:
+        """Renders many requests in one call, on one worker. Each has its own result or error."""
 
     @_abc_1.abstractmethod
     def Tokenize(

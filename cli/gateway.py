@@ -1,0 +1,69 @@
+"""`tokenside gateway`: the OpenAI-compatible front."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import FatalError
+from ..core.logs import configure_logs
+from ..core.settings import LogSettings
+from .connect import add_tls_flags, credentials
+from .options import add_server_flags, pick, server_settings
+
+if TYPE_CHECKING:
+    from ..gateway.service import Gateway
+    from ..serving.server import Server
+
+SUMMARY = "run the OpenAI-compatible front"
+USAGE = "--render ADDRESS --generate ADDRESS [flags]"
+DESCRIPTION = """\
+Serves /v1/chat/completions, /v1/completions and /v1/models from a sidecar and a generation service.
+For several replicas, give a DNS name that has all their addresses: dns:///NAME:PORT.
+Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--render", metavar="ADDRESS", help="the sidecar's gRPC address")
+    parser.add_argument("--generate", metavar="ADDRESS", help="the generation service's")
+    parser.add_argument("--backend-api-key", metavar="KEY", help="the key that both take")
+    add_tls_flags(parser)
+    add_front_flags(parser)
+
+
+def add_front_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--media-payload",
+        choices=("source", "tensors"),
+        help="how images reach the engine: as files, or processed by the sidecar (default: source)",
+    )
+    add_server_flags(parser, grpc=None, http="127.0.0.1:8000")
+
+
+def build(
+    args: argparse.Namespace, render: str, generate: str, **how: Any
+) -> "tuple[Server, Gateway]":
+    """Call inside the event loop. `how` goes to both clients."""
+    from ..client import AsyncGenerationClient, AsyncRenderClient
+    from ..gateway.backends import Backends
+    from ..gateway.service import Gateway
+    from ..serving.server import Server
+
+    server = Server("tokenside-gateway", server_settings(args))
+    # No deadline for an answer: it lasts for as long as the client stays.
+    generation = AsyncGenerationClient(generate, timeout=24 * 3600, **how)
+    backends = Backends(AsyncRenderClient(render, **how), generation)
+    return server, Gateway(server, backends, args.media_payload or "source")
+
+
+def run(args: argparse.Namespace, _: list[str]) -> int:
+    if not (args.render and args.generate):
+        raise FatalError("give both --render ADDRESS and --generate ADDRESS")
+    configure_logs(pick(LogSettings, args))
+    import uvloop
+
+    async def serve() -> None:
+        how = {"api_key": args.backend_api_key, "credentials": credentials(args)}
+        server, gateway = build(args, args.render, args.generate, **how)
+        await server.run(gateway)
+
+    uvloop.run(serve())
+    return 0

@@ -1,0 +1,1 @@
+"""An OpenAI-compatible front: renders each request, then generates. It imports no vLLM."""

@@ -1,0 +1,1 @@
+"""The generation service: rendered prompts in, a stream of tokens out."""

@@ -1,0 +1,148 @@
+"""The engine's life: loaded at start or on first use, unloaded when idle, and watched."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import threading
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future
+from contextlib import aclosing, asynccontextmanager
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prometheus_client import Gauge
+
+from ..core.errors import Reason, RequestError, explain, failed_start
+from ..core.generation import GenerationRequest
+from ..core.logs import silence_libraries
+from ..core.settings import GenerationSettings
+from ..providers.environment import prepare_for_generating
+
+if TYPE_CHECKING:
+    from ..providers.engine.model import EngineModel
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_LOADED = Gauge("tokenside_engine_loaded", "Whether the engine holds its device")
+
+
+class Engine:
+    model: "EngineModel"
+
+    def __init__(self, settings: GenerationSettings) -> None:
+        self._settings, self._step = settings, ""
+        self.llm: Any = None
+        """vLLM's `AsyncLLM`, while it is loaded."""
+        self.failed = False
+        self._users, self._last_used = 0, 0.0
+        self._changing = asyncio.Lock()
+        _LOADED.set_function(lambda: self.llm is not None)
+
+    async def start(self) -> None:
+        try:
+            self.model = await _in_thread(self._load_model)
+            if not self._settings.idle_unload:
+                await self._load()
+        except Exception as error:
+            log.debug("The start failed", exc_info=True)
+            raise failed_start(self._settings.vllm_args[0], self._step, explain(error)) from None
+        silence_libraries(self._settings.logs)
+
+    async def until_dead(self) -> None:
+        idle = self._settings.idle_unload
+        while not (self.failed or (self.llm and self.llm.errored)):
+            await asyncio.sleep(0.1)
+            if idle and self.llm and not self._users and monotonic() > self._last_used + idle:
+                async with self._changing:
+                    log.info("Unloading the idle engine")
+                    await self._unload()
+        self.failed = True
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[Any]:
+        self._users += 1
+        try:
+            if self.llm is None or self._changing.locked():
+                await asyncio.shield(self._load_on_demand())  # A caller may give up meanwhile.
+            if self.failed:
+                message = "The engine has died, or could not be loaded. See the server's log."
+                raise RequestError(message, None, Reason.ENGINE_FAILED)
+            yield self.llm
+        finally:
+            self._users -= 1
+            self._last_used = monotonic()
+
+    async def stop(self) -> None:
+        await self._unload()
+        for child in multiprocessing.active_children():  # An engine that was still loading.
+            child.kill()
+            child.join()
+
+    def _begin(self, step: str) -> None:
+        self._step = step
+        log.info("%s", step[0].upper() + step[1:])
+
+    def _load_model(self) -> "EngineModel":
+        self._begin("importing vLLM")
+        gc.disable()
+        on_fall_back = prepare_for_generating()
+        from ..providers.engine import answer  # noqa: F401  (not on the event loop, later)
+        from ..providers.engine.model import EngineModel
+
+        model = EngineModel(self._settings, on_fall_back, self._begin)
+        gc.freeze()
+        gc.enable()
+        return model
+
+    async def _load_on_demand(self) -> None:
+        async with self._changing:
+            if self.llm is None and not self.failed:
+                try:
+                    await self._load()
+                except Exception as error:
+                    # Not for good: on a shared GPU the memory may be free at the next call.
+                    log.error("The engine could not be loaded: %s", explain(error))
+                    message = "The engine could not be loaded. See the server's log."
+                    raise RequestError(message, None, Reason.ENGINE_FAILED) from None
+
+    async def _load(self) -> None:
+        from ..providers.engine.answer import Answer
+
+        self._begin("loading the weights")
+        llm = await _in_thread(self.model.start_engine)
+        try:
+            self._begin("trying the engine")
+            for adapter in self.model.serving.models.lora_requests.values():
+                await llm.add_lora(adapter)
+            trial = Answer(self.model, GenerationRequest([0, 1], {"max_tokens": 2}))
+            await trial.prepare()
+            async with aclosing(trial.stream(llm)) as chunks:
+                async for _ in chunks:
+                    pass
+        except BaseException:
+            llm.shutdown()
+            raise
+        self.llm, self._last_used = llm, monotonic()
+
+    async def _unload(self) -> None:
+        llm, self.llm = self.llm, None
+        if llm:
+            await _in_thread(llm.shutdown)
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Unlike `asyncio.to_thread`, does not hold up the exit: loading can take minutes."""
+    future = Future[T]()
+
+    def run() -> None:
+        future.set_running_or_notify_cancel()
+        try:
+            future.set_result(work())
+        except SystemExit as error:
+            future.set_exception(RuntimeError(f"vLLM exited with {error}"))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

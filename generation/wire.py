@@ -1,0 +1,155 @@
+"""Reads and checks a `GenerateRequest`, and writes the replies."""
+
+import math
+from dataclasses import asdict, dataclass
+
+import msgspec
+
+from tokenside.v1 import generation_pb2 as pb
+from tokenside.v1.prompt_pb2 import RenderedPrompt
+
+from ..core.errors import Reason, RequestError
+from ..core.generation import Chunking, Delta, GenerationRequest, ImageInput
+from ..core.json_text import read_object
+from ..core.requests import Json
+from ..core.results import Fingerprint
+from ..core.settings import Limits
+
+_FIXES = {
+    "vocabulary": "the model or --tokenizer",
+    "processor": "the model, --mm-processor-kwargs or --media-io-kwargs",
+    "dtype": "--dtype",
+    "hash_model": "MODEL as launched (see --hash-model) or --mm-hasher-algorithm",
+}
+
+
+@dataclass
+class _Rest:
+    """What the engine takes from `GenerationSettings.request_json`."""
+
+    priority: int = 0
+    reasoning_ended: bool | None = None
+    reasoning_parser_kwargs: Json | None = None
+    kv_transfer_params: Json | None = None
+    ec_transfer_params: Json | None = None
+
+
+def read_request(
+    message: pb.GenerateRequest, own: Fingerprint, chunking: Chunking
+) -> GenerationRequest:
+    prompt, sampling, settings = message.prompt, message.sampling, message.prompt.generation
+    if not prompt.token_ids:
+        raise RequestError("prompt.token_ids is empty.", "prompt.token_ids")
+    _check_fingerprint(prompt, own)
+    try:
+        rest = msgspec.convert(_object(settings.request_json, "generation.request_json"), _Rest)
+    except msgspec.ValidationError as error:
+        raise RequestError(str(error), "prompt.generation.request_json") from None
+    priority = sampling.priority if sampling.HasField("priority") else rest.priority
+    if abs(priority) >= 1 << 63:
+        raise RequestError("priority does not fit 64 bits.", "prompt.generation.request_json")
+    salt = sampling.cache_salt if sampling.HasField("cache_salt") else prompt.cache_salt
+    rendered = _object(settings.sampling_params_json, "generation.sampling_params_json")
+    if transfer := {
+        key: value for key, value in asdict(rest).items() if "transfer" in key and value
+    }:
+        extra = rendered.get("extra_args")
+        rendered["extra_args"] = (extra if isinstance(extra, dict) else {}) | transfer
+    options = prompt.media_options
+    return GenerationRequest(
+        token_ids=prompt.token_ids[:],
+        sampling=_sampling(sampling),
+        rendered_sampling=rendered,
+        set_by_client=settings.set_by_client[:],
+        images=_images(prompt),
+        mm_processor_kwargs=_object(options.mm_processor_kwargs_json, "media_options"),
+        media_io_kwargs=_object(options.media_io_kwargs_json, "media_options"),
+        parse_context=_object(settings.parse_context_json, "generation.parse_context_json") or None,
+        reasoning_ended=rest.reasoning_ended,
+        reasoning_parser_kwargs=rest.reasoning_parser_kwargs,
+        model=sampling.lora if sampling.HasField("lora") else prompt.model,
+        cache_salt=salt or None,
+        priority=priority,
+        chunking=_chunking(message.chunking, chunking),
+        whole=message.whole,
+    )
+
+
+def as_choice(delta: Delta) -> pb.Choice:
+    return pb.Choice(
+        index=delta.index,
+        token_ids=delta.token_ids,
+        text=delta.text,
+        content=delta.content,
+        reasoning=delta.reasoning,
+        tool_calls=[pb.ToolCallDelta(index=i, **asdict(c)) for i, c in delta.tool_calls.items()],
+        finish_reason=delta.finish_reason,
+        logprobs=[
+            pb.TokenLogprobs(tokens=[pb.Logprob(token_id=i, text=t, logprob=p) for i, t, p in at])
+            for at in delta.logprobs
+        ],
+    )
+
+
+def _check_fingerprint(prompt: RenderedPrompt, own: Fingerprint) -> None:
+    parts = ["vocabulary"]
+    if prompt.features:
+        # Tensors come with their hashes, while a source is hashed and processed here.
+        parts += ["processor", "dtype" if all(f.tensors for f in prompt.features) else "hash_model"]
+    theirs = {field.name: value for field, value in prompt.fingerprint.ListFields()}
+    for part in parts:
+        if part in theirs and theirs[part] != (ours := asdict(own)[part]):
+            raise RequestError(
+                f"The prompt's {part} is {theirs[part]}, and this model's is {ours or 'none'}: "
+                f"the sidecar and this server differ in {_FIXES[part]}.",
+                f"prompt.fingerprint.{part}",
+                Reason.FINGERPRINT_MISMATCH,
+            )
+
+
+def _images(prompt: RenderedPrompt) -> list[ImageInput]:
+    images, end = [], 0
+    for index, one in enumerate(prompt.features):
+        mask = one.is_embed[:]
+        image = ImageInput(index, one.hash, one.offset, one.length, mask, one.tensors, one.source)
+        if one.modality != "image":
+            raise image.error(f"is {one.modality!r}, and only images are supported")
+        if not (image.tensors or image.source):
+            raise image.error("has neither tensors nor source. Render with a media_payload")
+        if not image.hash:
+            raise image.error("has no hash")
+        if image.offset < end or (end := image.offset + image.length) > len(prompt.token_ids):
+            raise image.error(
+                "has a span that overlaps the one before it or passes the prompt's end"
+            )
+        if len(mask) not in (0, image.length) or not image.embeddings:
+            raise image.error("has a span that is empty or does not match its is_embed")
+        images.append(image)
+    return images
+
+
+def _sampling(sampling: pb.Sampling) -> Json:
+    values: Json = {field.name: value for field, value in sampling.ListFields()}
+    for key in ("lora", "priority", "cache_salt", "structured_output"):
+        values.pop(key, None)
+    for key, kind in (("stop", list), ("stop_token_ids", list), ("logit_bias", dict)):
+        if key in values:
+            values[key] = kind(values[key])
+    if sampling.HasField("structured_output"):
+        forms = sampling.structured_output.ListFields()
+        values["structured_outputs"] = {f.name.removesuffix("_schema"): v for f, v in forms}
+    return values
+
+
+def _chunking(asked: pb.Chunking, default: Chunking) -> Chunking:
+    if asked.factor and not 1 <= asked.factor < math.inf:
+        raise RequestError(f"chunking.factor is {asked.factor}, not at least 1.", "chunking.factor")
+    return Chunking(
+        asked.min_tokens or default.chunk_min,
+        asked.factor or default.chunk_factor,
+        asked.max_tokens or default.chunk_max,
+    )
+
+
+def _object(text: str, field: str) -> Json:
+    return read_object(text, f"prompt.{field}", Limits()) if text else {}

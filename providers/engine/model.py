@@ -1,0 +1,80 @@
+"""The generation service's model: all that stays loaded while the engine comes and goes."""
+
+import logging
+from collections.abc import Callable
+
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.renderers.online_derenderer import OnlineDerenderer
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from ...core.errors import FatalError
+from ...core.settings import GenerationSettings
+from .. import stock
+from ..describe import describe
+from ..flags import parse_flags
+from .images import Images
+
+log = logging.getLogger(__name__)
+
+
+class EngineModel:
+    def __init__(
+        self, settings: GenerationSettings, on_fall_back: bool, begin: Callable[[str], None]
+    ) -> None:
+        begin("reading vLLM's flags")
+        flags, _ = parse_flags(settings.vllm_args)
+        if flags.headless:
+            raise FatalError(
+                "--headless is refused: run `vllm serve --headless` on the other nodes"
+            )
+        if flags.lora_modules and not flags.enable_lora:
+            raise FatalError("--lora-modules needs --enable-lora")
+        if on_fall_back:
+            log.warning("There is no GPU, so this runs on the CPU: for trying out and testing only")
+            flags.enforce_eager = True
+            if flags.dtype == "auto":
+                flags.dtype = "float32"  # Most CPUs only emulate the 16-bit types.
+            stock.inspect_models_here()
+
+        begin("loading the configuration")
+        self._flags = flags
+        self.config = self._engine_config()
+        if self.config.model_config.runner_type != "generate":
+            raise FatalError("this model does not generate text")
+        self.device: str = current_platform.device_type
+
+        begin("loading the tokenizer and processor")
+        hash_model = settings.hash_model or self.config.model_config.model
+        renderer = stock.load_renderer(self.config, hash_model)
+        self.serving = stock.build_serving(flags, renderer)
+        self.info = describe(self.serving, hash_model)
+        self.parsers = OnlineDerenderer(
+            self.config.model_config,
+            renderer,
+            request_logger=None,
+            chat_template=None,
+            chat_template_content_format="auto",
+            enable_auto_tools=flags.enable_auto_tool_choice,
+            tool_parser=flags.tool_call_parser,
+            tool_strict_level=flags.tool_strict_level,
+            reasoning_parser=self.config.structured_outputs_config.reasoning_parser or None,
+        )
+        takes_images = "image" in self.info.modalities
+        self.images = Images(renderer, flags.trust_request_mm_kwargs) if takes_images else None
+
+    def start_engine(self) -> AsyncLLM:
+        """Blocks until the weights are loaded."""
+        # A new configuration each time: an engine writes what it measured into its own.
+        config = self._engine_config()
+        engine = AsyncLLM.from_vllm_config(config, disable_log_stats=self._flags.disable_log_stats)
+        # With `--max-model-len auto` the engine has just lowered it to what fits.
+        self.info.max_model_len = config.model_config.max_model_len
+        return engine
+
+    def _engine_config(self) -> VllmConfig:
+        return AsyncEngineArgs.from_cli_args(self._flags).create_engine_config(
+            UsageContext.OPENAI_API_SERVER  # It decides the default batch sizes.
+        )

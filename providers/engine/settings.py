@@ -1,0 +1,51 @@
+"""Decides each sampling value: the call's, else the client's, else the operator's or model's."""
+
+import msgspec
+from pydantic import TypeAdapter
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+from ...core.errors import RequestError
+from ...core.generation import GenerationRequest
+from .model import EngineModel
+
+_validate = TypeAdapter(SamplingParams).validate_python
+# A sidecar fills these in from its own defaults, which must give way to this server's.
+_DEFAULTED = {
+    *ChatCompletionRequest._DEFAULT_SAMPLING_PARAMS,
+    *("max_tokens", "stop_token_ids", "skip_special_tokens"),
+}
+
+
+def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingParams:
+    # vLLM has already laid --override-generation-config over the model's own.
+    defaults = model.serving.default_sampling_params
+    unset = _DEFAULTED.difference(request.set_by_client)
+    values = {key: value for key, value in request.rendered_sampling.items() if key not in unset}
+    values |= {key: defaults[key] for key in unset - {"max_tokens"} if key in defaults}
+    values |= request.sampling
+    if len(request.token_ids) >= model.info.max_model_len:
+        raise RequestError(
+            f"The prompt's {len(request.token_ids)} tokens leave no room for an answer in the "
+            f"context of {model.info.max_model_len}.",
+            "prompt.token_ids",
+        )
+    values["max_tokens"] = get_max_tokens(
+        model.info.max_model_len,
+        values.get("max_tokens"),
+        len(request.token_ids),
+        defaults,
+        model.serving.override_max_tokens,
+    )
+    stops = [*(values.get("stop_token_ids") or ()), *defaults.get("stop_token_ids", ())]
+    values["stop_token_ids"] = list(dict.fromkeys(stops))
+    values["output_kind"] = RequestOutputKind.DELTA
+    values["detokenize"] = True
+    params = _validate(values)
+    if not all(-100 <= bias <= 100 for bias in (params.logit_bias or {}).values()):
+        raise RequestError("logit_bias must be from -100 to 100.", "sampling.logit_bias")
+    if params.n > (most := model.config.scheduler_config.max_num_seqs):
+        raise RequestError(f"n is {params.n}, and --max-num-seqs is {most}.", "sampling.n")
+    msgspec.msgpack.encode(params)  # An integer that it cannot carry would fail on the way in.
+    return params

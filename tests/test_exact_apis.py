@@ -1,0 +1,129 @@
+"""Anthropic Messages and Responses bodies against stock vLLM, and batches."""
+
+import json
+
+import pytest
+
+from tokenside.client import CallError
+from tokenside.v1.render_pb2 import BatchItem
+
+from .support.bodies import chat, image, look, picture
+from .support.media_host import MediaHost
+from .support.pair import on
+
+SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"maximum": 3.0}}}
+USE = {"type": "tool_use", "id": "call00001", "name": "weather", "input": {"b": "Tromsø"}}
+RESULT = {"type": "tool_result", "tool_use_id": "call00001", "content": "Snow"}
+CALL = {
+    "type": "function_call",
+    "call_id": "call00001",
+    "name": "weather",
+    "arguments": '{"b": "é"}',
+}
+OUTPUT = {"type": "function_call_output", "call_id": "call00001", "output": "Snow"}
+
+
+def named(pair):
+    return {"model": pair.client.model_info().served_names[0]}
+
+
+@on("qwen2.5", "qwen3", "mistral", "qwen2.5-vl")
+def test_anthropic_messages(pair):
+    base = named(pair) | {"max_tokens": 9}
+    tools = [{"name": "weather", "description": "Looks it up", "input_schema": SCHEMA}]
+    turns = chat("Weather?", {"role": "assistant", "content": [USE]}, [RESULT])
+    for body in (
+        chat(
+            "Hi", system="Be brief.", temperature=0.2, stop_sequences=["END"], cache_salt="tenant"
+        ),
+        turns | {"tools": tools},
+        chat("Hi", tools=tools, tool_choice={"type": "tool", "name": "weather"}),
+    ):
+        assert pair.same(base | body, api="messages")
+    pair.same(base | chat("Hi", thinking={"type": "disabled"}), api="messages")
+    for body in (chat("Hi"), base | chat("Hi", model="other"), base | {"messages": [5]}):
+        assert pair.same(body, api="messages") is None
+
+
+@on("qwen2.5", "qwen3", "mistral", "qwen2.5-vl")
+def test_responses(pair):
+    base = named(pair) | {"request_id": "fixed"}
+    tools = [{"type": "function", "name": "weather", "description": "Looks", "parameters": SCHEMA}]
+    for body in (
+        {
+            "input": "Hi",
+            "instructions": "Be brief.",
+            "max_output_tokens": 9,
+            "cache_salt": "tenant",
+        },
+        {"input": [{"role": "user", "content": "Weather?"}, CALL, OUTPUT], "tools": tools},
+    ):
+        assert pair.same(base | body, api="responses")
+    for body in ({}, {"input": "Hi", "previous_response_id": "earlier"}, {"input": 5}):
+        assert pair.same(base | body, api="responses") is None
+
+
+@on("qwen2.5-vl", "pixtral")
+def test_images_in_both(pair):
+    file = picture((200, 60))
+    inline = image(file)["image_url"]["url"]
+    base = named(pair) | {"mm_payload": "none"}
+    with MediaHost() as host:
+        for url, source in (
+            (inline, {"type": "base64", "media_type": "image/jpeg", "data": inline.split(",")[1]}),
+            (host.url(file), {"type": "url", "url": host.url(file)}),
+        ):
+            body = base | chat([{"type": "image", "source": source}], max_tokens=9)
+            assert pair.same(body, api="messages")["features"]
+            part = {"type": "input_image", "image_url": url, "detail": "auto"}
+            body = base | {"input": [{"role": "user", "content": [part]}], "request_id": "fixed"}
+            assert pair.same(body, api="responses")["features"]
+
+
+@on("qwen2.5-vl")
+def test_a_batch_has_a_result_or_an_error_for_each_item(pair):
+    client = pair.client
+    anthropic = named(pair) | chat("Hi", max_tokens=9)
+    results = client.batch(
+        [
+            chat("One"),
+            chat("Two", model="other"),
+            look(picture()),
+            b"{",
+            BatchItem(completion={"completion": {"texts": ["a", "b"]}}),
+            BatchItem(messages={"anthropic_json": json.dumps(anthropic).encode()}),
+            BatchItem(),
+            chat("One"),
+        ]
+    )
+    one, none = [client.chat(chat("One"))], []
+    assert [result.prompts[:] for result in results] == [
+        *(one, none, [client.chat(look(picture()))], none),
+        *(client.completion({"prompt": ["a", "b"]}), [client.messages(anthropic)], none, one),
+    ]
+    assert [result.error.code for result in results] == [0, 5, 0, 3, 0, 0, 3, 0]
+    assert (results[1].error.reason, results[1].error.field) == ("MODEL_NOT_FOUND", "model")
+    assert client.batch([]) == []
+
+
+@on("qwen2.5")
+def test_block_hash_options(pair):
+    def hashes(body=None, **how):
+        prompt = pair.client.chat(body or chat("word " * 40), block_hashes={"block_size": 16} | how)
+        return prompt.block_hashes.digests[:]
+
+    plain = hashes()
+    assert len(plain) == len(pair.client.chat(chat("word " * 40)).token_ids) // 16
+    assert hashes(chat("word " * 80))[:3] == plain[:3]
+    others = [hashes(algorithm="sha256_cbor"), hashes(lookahead_tokens=1)]
+    others += [
+        hashes(chat("word " * 40, **fields)) for fields in ({"model": "sql"}, {"cache_salt": "a"})
+    ]
+    assert len({digests[0] for digests in (plain, *others)}) == 5
+    for how, words in (
+        ({"block_size": 0}, "block_size"),
+        ({"algorithm": "md5"}, "sha256_cbor"),
+        ({"algorithm": "xxhash"}, "PYTHONHASHSEED"),
+    ):
+        with pytest.raises(CallError, match=f"INVALID_ARGUMENT.*{words}"):
+            hashes(**how)
