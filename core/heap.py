@@ -1,4 +1,4 @@
-"""Keeps freed memory for the next request."""
+"""When glibc gives freed memory back to the kernel."""
 
 import ctypes
 
@@ -15,3 +15,9 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
         mallopt(_M_TRIM_THRESHOLD, 48 * MIB)
+
+
+def release_freed_memory() -> None:
+    """Call after loading, which frees far more than any request will need again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -7,7 +7,7 @@ import msgspec
 
 from .requests import Json
 
-FAST_PATHS = ("inline", "tokenizer", "reply", "image_layout")
+FAST_PATHS = ("inline", "tokenizer", "reply", "template", "history", "image_layout")
 
 
 class Span(TypedDict):

@@ -6,7 +6,7 @@ from .address import Address
 from .generation import Chunking
 
 MIB = 1 << 20
-_CACHE_SHARES = {"segments": 0.5, "tensors": 0.48, "layouts": 0.02}
+_CACHE_SHARES = {"segments": 0.3, "messages": 0.38, "tensors": 0.3, "layouts": 0.02}
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from pydantic import ValidationError
+from vllm import envs
 from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
@@ -23,10 +24,13 @@ from ..core.settings import RenderSettings
 from . import refusals, stock
 from .block_hashes import block_hashes
 from .describe import describe
+from .fast.history import History, restore
 from .fast.image_layout import ImageLayout
 from .fast.packed import PackedIds, pack
-from .fast.renderer import fast_twin
+from .fast.renderer import FastPaths, fast_twin
 from .fast.reply import render_directly
+from .fast.sharing import forgo_copies, forgo_threads
+from .fast.template import DirectTemplate
 from .fast.tokenizer import FastTokenizer
 from .flags import parse_render_flags
 from .media import embed_media, may_wait
@@ -55,26 +59,35 @@ class Model:
         hash_model = settings.hash_model or config.model_config.model
 
         begin("loading the tokenizer, template and processor")
+        if settings.fast_paths:
+            forgo_copies(config)
         renderer = stock.load_renderer(config, hash_model)
         self.stock = stock.build_serving(flags, renderer)
         self.info = describe(self.stock, hash_model)
         self._reads_urls = is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor
 
-        tokenizer = self.layout = None
+        self.paths = FastPaths()
         if settings.fast_paths:
             begin("building the fast paths")
-            tokenizer = self._build("tokenizer", FastTokenizer, renderer, "segments")
-            self.layout = self._build("image_layout", ImageLayout, renderer, "layouts")
+            forgo_threads(renderer)
+            online, size = self.stock.online_renderer, settings.cache_bytes
+            self.paths = FastPaths(
+                self._build("tokenizer", FastTokenizer, renderer, size("segments")),
+                self._build("template", DirectTemplate, renderer, online.chat_template),
+                self._build("history", History, online, size("messages")),
+                self._build("image_layout", ImageLayout, renderer, size("layouts")),
+            )
         else:
             self.info.paths_off = dict.fromkeys(FAST_PATHS, "--no-fast-paths")
         self._fast = copy.copy(self.stock)
         self._fast.online_renderer = copy.copy(self.stock.online_renderer)
-        self._fast.online_renderer.renderer = fast_twin(renderer, tokenizer, self.layout)
+        self._fast.online_renderer.renderer = fast_twin(renderer, self.paths)
         self.codec = TextCodec(self.stock, self._fast, flags.max_tokenize_tokens)
+        envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
-    def _build(self, path: str, kind: type, renderer: object, cache: str) -> Any:
+    def _build(self, path: str, kind: type, *arguments: object) -> Any:
         try:
-            return kind(renderer, self.settings.cache_bytes(cache))
+            return kind(*arguments)
         except StepAside as reason:
             self.info.paths_off[path] = str(reason)
             return None
@@ -101,16 +114,21 @@ class Model:
 
     async def _render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         start = perf_counter()
-        body = self._body(request)
-        run.may_wait = may_wait(body)
-        run.images = []
+        run.images, run.history = [], []
+        body = self._body(request, run)
+        run.may_wait = not run.history and may_wait(body)
         if self._reads_urls:
             await embed_media(body, self.stock.model_config)
         schema, stock_method = _APIS[request.api]
         try:
             parsed = schema.model_validate(body, from_attributes=True)
         except ValidationError as error:
+            if run.history:  # The error would count only the new messages.
+                run.paths -= {"history"}
+                return await self._render(request, run)
             raise refusals.from_validation(error) from None
+        if run.history:
+            parsed.messages = restore(parsed.messages, run)
         run.payload = request.payload or parsed.mm_payload
         run.report.seconds["parse"] = perf_counter() - start
 
@@ -128,9 +146,13 @@ class Model:
         run.report.tokens += sum(len(result.token_ids) for result in results) // 4
         return results
 
-    def _body(self, request: RenderRequest) -> Json:
+    def _body(self, request: RenderRequest, run: Run) -> Json:
         if isinstance(request.body, bytes):
-            body = read_body(request.body, self.settings.limits)
+            history = (
+                self.paths.history if request.api == "chat" and "history" in run.paths else None
+            )
+            shortened = history.read(request.body, run) if history else None
+            body = shortened or read_body(request.body, self.settings.limits)
         else:
             body = request.body()
         if request.model:

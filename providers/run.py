@@ -4,10 +4,14 @@ from collections.abc import Callable, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..core.requests import Payload
 from ..core.results import Report
 from ..core.settings import Limits
+
+if TYPE_CHECKING:
+    from .fast.history import Entry
 
 
 class StepAside(Exception):
@@ -24,6 +28,8 @@ class Run:
     """Entered while the render waits for the network, and its worker is free."""
     inline: Mapping[str, bytes] = field(default_factory=dict)
     payload: Payload = "none"
+    history: list["Entry"] = field(default_factory=list)
+    """One for each message, if the `history` path has read the body."""
     has_uuids: bool = False
     may_wait: bool = False
     images: list[bytes] = field(default_factory=list)

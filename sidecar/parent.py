@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from ..core.errors import FatalError, explain
+from ..core.heap import release_freed_memory
 from ..core.logs import configure_logs, silence_libraries
 from ..core.settings import RenderSettings
 from ..providers.environment import prepare_for_rendering
@@ -62,6 +63,7 @@ class Parent:
 
         model = Model(settings, self._begin)
         silence_libraries(settings.logs)
+        release_freed_memory()
         gc.freeze()  # A collection in a worker would write to, and so copy, every shared page.
         if settings.fast_paths:
             self._begin("checking the fast paths against vLLM")

@@ -14,7 +14,7 @@ from time import perf_counter
 import uvloop
 
 from ..core.errors import Reason, RequestError
-from ..core.heap import keep_freed_memory
+from ..core.heap import keep_freed_memory, release_freed_memory
 from ..core.results import FAST_PATHS
 from ..providers.fast.check import warm_up
 from ..providers.model import Model
@@ -46,6 +46,7 @@ class _Worker:
         signal.alarm(0)
         gc.collect()
         gc.freeze()
+        release_freed_memory()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
         self._channel.send(Warm(os.getpid()))
         await self._closed.wait()

@@ -34,6 +34,7 @@ def test_text_takes_every_text_fast_path(pair):
     for body in (chat(TEXT), {"prompt": TEXT}):
         used, reasons = pair.paths(body)
         assert {"inline", "tokenizer", "reply"} <= used
+        assert ("template" in used) == ("messages" in body)
         assert not reasons
 
 

@@ -41,7 +41,8 @@ print(json.dumps(answers))
 
 torch.manual_seed(0)
 layer = "base_model.model.model.layers.0.self_attn.o_proj"
-weights = {f"{layer}.lora_A.weight": torch.randn(8, 576), f"{layer}.lora_B.weight": torch.randn(576, 8)}
+shapes = {"A": (8, 576), "B": (576, 8)}
+weights = {f"{layer}.lora_{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
 save_file(weights, f"{folder}/adapter_model.safetensors")
 config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
 json.dump(config, open(f"{folder}/adapter_config.json", "w"))
@@ -300,9 +301,7 @@ def test_a_dead_engine_fails_its_streams_and_its_health(rig):
     """After the others that use the engine."""
     stream = rig.client.generate(rig.render("Hi"), **ENDLESS)
     next(stream)
-    (core,) = [
-        process for process in rig.service.processes() if "EngineCore" in "".join(process.cmdline())
-    ]
+    (core,) = rig.service.cores()
     core.kill()
     with pytest.raises(CallError, match="UNAVAILABLE"):
         list(stream)
@@ -340,9 +339,7 @@ def test_idle_unload():
                 text_of(list(service.client.generate(prompt, temperature=0, max_tokens=1)))
             )
             wait_for(lambda: not service.client.model_info().loaded)
-            wait_for(
-                lambda: not [p for p in service.processes() if "EngineCore" in "".join(p.cmdline())]
-            )
+            wait_for(lambda: not service.cores())
             assert service.health() == 200
         assert answers == [" Paris"] * 2
         family = service.processes()

@@ -29,15 +29,15 @@ async def check_at_start(model: Model) -> dict[str, str]:
             off[path] = "it differed from the stock path in the start-up check"
     if "inline" in off:
         return dict.fromkeys(FAST_PATHS, off["inline"]) | off
-    if model.layout and (reason := await _check_images(model, set(FAST_PATHS) - set(off))):
+    if model.paths.layout and (reason := await _check_images(model, set(FAST_PATHS) - set(off))):
         off["image_layout"] = reason
     return off
 
 
 async def _check_images(model: Model, paths: Set[str]) -> str | None:
-    assert model.layout
+    assert model.paths.layout
     media = model.stock.model_config.multimodal_config
-    thorough = not model.layout.family.tested or bool(media.mm_processor_kwargs)
+    thorough = not model.paths.layout.family.tested or bool(media.mm_processor_kwargs)
     shown = 0
     for request in image_checks(thorough, _most_images(model)):
         run = Run(model.settings.limits, paths)

@@ -21,6 +21,8 @@ class PixellessImage(Image.Image):
     def __init__(self, size: tuple[int, int], loader: ImageMediaIO | None, doubt: str = "") -> None:
         super().__init__()
         self._size, self._mode, self.loader = size, "RGB", loader
+        self.plain_hash: str | None = None
+        """Its hash with no options, once known, for when it comes back from the history."""
         self.doubt = doubt
         """Why the file must be decoded after all. Its size is then only good for refusing it."""
 

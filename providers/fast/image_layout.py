@@ -111,9 +111,22 @@ class ImageLayout:
         return MultiModalProcessingResult(
             prompt_ids=self._processor._postprocess_prompt(inputs.prompt),
             kwargs=items,
-            hashes=self._processor._get_mm_hashes(inputs),
+            hashes=self._hashes(inputs),
             prompt_updates=updates,
         )
+
+    def _hashes(self, inputs: ProcessorInputs) -> dict[str, list[str]]:
+        images = inputs.mm_data_items["image"].get_all()
+        # In some other families a hash also depends on the number of images.
+        plain = self.family.tested and not (
+            inputs.hf_processor_mm_kwargs or CURRENT.get().has_uuids
+        )
+        if plain and all(image.plain_hash for image in images):
+            return {"image": [image.plain_hash for image in images]}
+        hashes = self._processor._get_mm_hashes(inputs)
+        for image, image_hash in zip(images, hashes["image"], strict=True) if plain else ():
+            image.plain_hash = image_hash
+        return hashes
 
     def _new_layout(self, key: tuple[Any, ...], inputs: ProcessorInputs) -> Layout:
         processor, options = self._processor, inputs.hf_processor_mm_kwargs

@@ -1,6 +1,7 @@
 """The requests on which the fast paths must equal the stock path before they are used."""
 
 import json
+from collections.abc import Iterator
 from io import BytesIO
 
 import pybase64
@@ -28,10 +29,20 @@ def text_checks(added_tokens: list[str]) -> list[RenderRequest]:
     marked = [f"a {token} b{token}{token}\n{token}c" for token in chosen]
     bodies = [
         *text_samples(),
+        *_with_history(text_samples()),
         *({"prompt": ["".join(marked[i::4]) or TEXT for i in range(4)]} for _ in ("cold", "warm")),
         {"prompt": TEXT, "truncate_prompt_tokens": 9, "add_special_tokens": False},
     ]
     return [_request(body, "none") for body in bodies]
+
+
+def _with_history(samples: list[Json]) -> Iterator[Json]:
+    """Each chat that has an answer, made long enough to be remembered: new, again, and longer."""
+    for body in samples:
+        if len(messages := body.get("messages", ())) > 2:
+            first = [messages[0] | {"content": TEXT * 30}, *messages[1:]]
+            more = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
+            yield from (body | {"messages": turns} for turns in (first, first, first + more))
 
 
 def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[RenderRequest]:

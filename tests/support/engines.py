@@ -1,9 +1,10 @@
 """Real engines on the CPU: Tokenside's generation service, and stock `vllm serve`."""
 
 import json
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
+import psutil
 import zmq
 
 from tokenside.client import GenerationClient
@@ -22,6 +23,12 @@ class Generator(Process):
         listeners = ["--grpc", self.address, "--http", f"127.0.0.1:{port}"]
         super().__init__([BIN / "tokenside", "generate", model, *listeners, *flags], port, env)
         self.client = GenerationClient(self.address)
+
+    def cores(self):
+        """The engine's processes."""
+        with suppress(psutil.NoSuchProcess):
+            return [process for process in self.processes() if process.name().startswith("VLLM::")]
+        return self.cores()
 
     def running(self):
         """The engine's own count."""

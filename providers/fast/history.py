@@ -1,0 +1,174 @@
+"""The `history` fast path: a message that a worker has seen is not read or checked again.
+
+Messages are remembered one by one, by their JSON's bytes, so the order and the company in which
+they come back do not matter.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import numpy as np
+from cachetools import LRUCache
+from vllm.renderers import BaseRenderer, ChatParams
+from vllm.renderers.chat_utils.chat_message import _postprocess_messages, parse_chat_message_content
+from vllm.renderers.chat_utils.item_tracker import MultiModalItemTracker
+from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
+from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from ...core.json_text import check_message_count, read_body
+from ...core.requests import Json
+from ..media import may_wait
+from ..run import Run, StepAside
+from .image_header import is_pixelless
+
+_WORTH_BYTES = 4096
+_LOOK_BYTES = 1 << 16
+# These change how a message is read, or make vLLM look at the messages' original form.
+_SPOILERS = ("chat_template", "media_io_kwargs", "mm_processor_kwargs", "kv_transfer_params")
+
+
+class _Outline(msgspec.Struct):
+    messages: list[msgspec.Raw]
+
+
+_outline = msgspec.json.Decoder(_Outline).decode
+
+
+@dataclass(slots=True)
+class Entry:
+    raw: msgspec.Raw
+    key: tuple[int, bytes, bytes]
+    message: Any = None
+    """As vLLM's request model holds it."""
+    turns: list[Json] | None = None
+    """As the template sees it. None until it has been read."""
+    images: list[Any] = field(default_factory=list)
+
+
+class History:
+    def __init__(self, online: OnlineRenderer, cache_bytes: int) -> None:
+        renderer, config = online.renderer, online.model_config
+        if type(renderer) is not HfRenderer or online.use_harmony:
+            raise StepAside("the model reads messages in its own way")
+        how = online.chat_template, online.chat_template_content_format
+        with_and_without: list[object] = [[{}], None]
+        formats = {
+            renderer._resolve_content_format(ChatParams(*how, {"tools": tools}))
+            for tools in with_and_without
+        }
+        if len(formats) > 1 or config.enable_prompt_embeds or renderer.use_unified_vision_chunk:
+            raise StepAside("how the model reads a message depends on the rest of the request")
+        (self._format,) = formats
+        media = config.multimodal_config
+        self._interleave = self._format == "string" and bool(media and media.interleave_mm_strings)
+        # The bytes, the strings made from them and an image's file, and the objects around those.
+        self._entries = LRUCache[object, Entry](cache_bytes, lambda e: 4 * len(e.raw) + 2000)
+
+    def read(self, text: bytes, run: Run) -> Json | None:
+        """The body with only its new messages, or None if this path has nothing to offer.
+
+        Leaves an entry for every message in `run.history`.
+        """
+        if len(text) < _WORTH_BYTES or not _has_an_answer(text):
+            return None
+        try:
+            raws = _outline(text).messages
+        except (ValueError, RecursionError):
+            return None
+        if not raws:
+            return None
+        check_message_count(len(raws), run.limits)
+        entries = [self._find(raw, "image_layout" in run.paths) for raw in raws]
+        new = [entry.raw for entry in entries if entry.turns is None]
+        base = _address(text)
+        start, end = _address(raws[0]) - base, _address(raws[-1]) + len(raws[-1]) - base
+        body = read_body(b"".join((text[:start], b",".join(new), text[end:])), run.limits)
+        variables = body.get("chat_template_kwargs") or {}
+        if (
+            any(map(body.get, _SPOILERS))
+            or type(variables) is not dict
+            or "chat_template" in variables
+        ):
+            run.stepped_aside("history", "request")
+        elif may_wait(body):
+            run.stepped_aside("history", "download")
+        else:
+            run.history = entries
+            run.report.caches.append(("messages", len(raws) - len(new), len(new)))
+            return body
+        return None
+
+    def _find(self, raw: msgspec.Raw, images_too: bool) -> Entry:
+        view = memoryview(raw)
+        key = (len(view), bytes(view[:96]), bytes(view[-96:]))  # Hashing it all would cost more.
+        entry = self._entries.get(key)
+        if entry and entry.raw == raw and (images_too or not entry.images):
+            return entry
+        return Entry(raw, key)
+
+    def render(
+        self, renderer: BaseRenderer, params: ChatParams, run: Run
+    ) -> tuple[list[Json], Json]:
+        """Takes the place of `HfRenderer.render_messages`."""
+        tracker = MultiModalItemTracker(renderer.model_config, params.media_io_kwargs)
+        if renderer.mm_processor:
+            tracker.mm_processor = renderer.mm_processor  # Or it would build another.
+        conversation: list[Json] = []
+        for entry in run.history:
+            conversation += entry.turns or self._read_message(entry, tracker)
+            for image in entry.images:
+                tracker.add("image", (image, None))
+                tracker.decoded_budget.charge(image.width * image.height * 4)
+                run.images.append(image.original_bytes)
+        media, uuids = tracker.resolve_items()
+        variables = params.get_apply_chat_template_kwargs()
+        text = safe_apply_chat_template(
+            renderer.model_config, renderer.tokenizer, conversation, **variables
+        )
+        prompt = parse_dec_only_prompt(text)
+        if media is not None:
+            prompt |= {"multi_modal_data": media, "multi_modal_uuids": uuids}
+        run.used("history")
+        return conversation, prompt
+
+    def _read_message(self, entry: Entry, tracker: MultiModalItemTracker) -> list[Json]:
+        items = tracker._items_by_modality
+        before = {modality: len(some) for modality, some in items.items()}
+        turns = parse_chat_message_content(entry.message, tracker, self._format, self._interleave)
+        _postprocess_messages(turns)
+        added = [
+            item for modality, some in items.items() for item in some[before.get(modality, 0) :]
+        ]
+        # In the string format, an image's placeholder may depend on how many came before it.
+        reusable = self._format == "openai" and all(
+            uuid is None and is_pixelless(image) and not image.doubt for image, uuid in added
+        )
+        if reusable or not added:
+            kept = Entry(
+                entry.raw.copy(), entry.key, entry.message, turns, [image for image, _ in added]
+            )
+            if self._entries.getsizeof(kept) <= self._entries.maxsize:
+                self._entries[kept.key] = kept
+        return turns
+
+
+def restore(new_messages: list[Any], run: Run) -> list[Any]:
+    """All the request's messages, given the new ones as vLLM's request model made them."""
+    new = iter(new_messages)
+    for entry in run.history:
+        if entry.turns is None:
+            entry.message = next(new)
+    return [entry.message for entry in run.history]
+
+
+def _has_an_answer(text: bytes) -> bool:
+    """A first turn has no history, and looking for one would only add a pass over its bytes."""
+    mark = b'"assistant"'
+    return text.find(mark, -_LOOK_BYTES) >= 0 or text.find(mark, 0, _LOOK_BYTES) >= 0
+
+
+def _address(buffer: Any) -> int:
+    """A `Raw` is a view into the text that it came from, and tells its place no other way."""
+    return np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]

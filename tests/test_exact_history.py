@@ -1,0 +1,108 @@
+"""Conversations that come back longer, edited, reordered or branched, against stock vLLM."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tokenside.client import CallError
+
+from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
+from .support.pair import TEXT_MODELS, on
+
+OPENING = user(prose()[:4200])  # Shorter bodies are not remembered.
+TOOLS = {"tools": [tool()], "tool_choice": "none"}
+
+
+def answer(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
+
+
+def remembered(pair, body):
+    """Asserts stock's reply, and that a second call finds every message."""
+    reply, key = pair.renders(body), ("tokenside_cache_lookups_total", "messages", "miss")
+    misses = pair.sidecar.metrics()[key]
+    assert "history" in pair.paths(body)[0]
+    assert pair.sidecar.metrics()[key] == misses
+    return reply
+
+
+ALIKE = "The same beginning and end. " * 8
+TURNS = [
+    OPENING,
+    user("Go on"),
+    user([text("One"), text("Two")]),
+    user(ALIKE + "A" + ALIKE),
+    user(ALIKE + "B" + ALIKE),
+    answer("Yes.", reasoning_content="Because."),
+    answer("<think>Hm.</think>No."),
+    calls('{"city": "Oslo", "days": 3.0}'),
+    calls('{"city": "Os', content="Wait."),
+    result(0),
+    {"role": "system", "content": "Be brief."},
+    {"role": "developer", "content": "Rules."},
+]
+FIELDS = [
+    {},
+    TOOLS,
+    {"add_generation_prompt": False},
+    {"chat_template_kwargs": {"enable_thinking": True}},
+]
+FIELDS += [{"add_generation_prompt": False, "continue_final_message": True}]
+
+
+@on(*TEXT_MODELS)
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(TURNS), max_size=6), st.sampled_from(FIELDS))
+def test_remembered_messages_in_any_order(pair, turns, fields):
+    pair.same(chat(OPENING, answer("Read."), *turns, **fields), typed=False)
+
+
+@on("smollm2", "qwen3", "llama3.1", "qwen2.5-vl")
+def test_a_tool_loop_that_grows_is_edited_and_branches(pair):
+    messages = [OPENING]
+    for step in range(3):
+        messages += [
+            calls(json.dumps({"step": step}), content="", reasoning="Next."),
+            result(0, f"Result {step}"),
+        ]
+        reply = remembered(pair, chat(*messages, **TOOLS))
+    assert reply["parse_context"]["history_tool_call_cnt"] == 3
+    remembered(pair, chat(*messages[:2], result(0, "Edited"), *messages[3:], **TOOLS))
+    remembered(pair, chat(*messages[:3], answer("Done."), "A branch"))
+    for layout in ({"indent": 2}, {"separators": (",", ":")}, {"sort_keys": True}):
+        pair.renders(json.dumps(chat(*messages, **TOOLS), **layout).encode(), typed=False)
+
+
+@on("qwen3")
+def test_requests_that_change_how_messages_are_read(pair):
+    body = chat(OPENING, answer("Read."), [text("One"), text("Two")])
+    remembered(pair, body)
+    parts = "{% for m in messages %}{% for p in m.content %}{{ p.text }}|{% endfor %}{% endfor %}"
+    for fields in ({"chat_template": parts}, {"chat_template_kwargs": {"chat_template": parts}}):
+        pair.renders(body | fields)
+        assert "history" not in pair.paths(body | fields)[0]
+    twice = json.dumps(body)[:-1] + ', "messages": [{"role": "user", "content": "Last wins"}]}'
+    pair.renders(twice.encode(), typed=False)
+    with pytest.raises(CallError, match=r"messages\.3\.content"):
+        pair.client.chat(chat(*body["messages"], user(5)))
+
+
+@on("qwen2.5-vl", "smolvlm", "gemma3", "llava", "qwen2-vl")
+def test_images_that_come_back(pair):
+    files = [picture((200, 60), seed=11), picture((90, 120), "RGBA", "png", seed=12)]
+    first, second = (user([image(file), text("Look.")]) for file in files)
+    check = pair.renders if pair.name == "qwen2-vl" else lambda body: remembered(pair, body)
+    for turns in (
+        [first],
+        [first, answer("So."), second],
+        [second, answer("So."), first, answer("So."), first],
+    ):
+        body = chat(OPENING, answer("Read."), *turns, mm_payload="none")
+        check(body)
+    sources = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
+    assert [feature.source for feature in sources] == [files[1], files[0], files[0]]
+    pair.renders(body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}})
+    if pair.name != "smolvlm":  # Its tensors take seconds.
+        pair.renders(body | {"mm_payload": "tensors"})
