@@ -5,7 +5,7 @@ READY := .venv/.ready
 PACKAGES := cli client core gateway generation providers serving sidecar
 
 help: ## List the targets
-	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 15
 
 $(UV):
 	python3 -m venv .tools
@@ -31,6 +31,12 @@ test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CP
 
 bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 	$(BIN)/python -m bench.render $(ARGS)
+
+load: $(READY) ## Measure throughput and memory with one and two workers
+	$(BIN)/python -m bench.load
+
+bench-engine: $(READY) ## Measure the generation service against vLLM's engine called directly
+	$(BIN)/python -m bench.generate $(ARGS)
 
 soak: $(READY) ## Send 50,000 checked requests while killing workers
 	$(BIN)/python -m bench.soak $(ARGS)
@@ -60,7 +66,8 @@ proto: $(READY) ## Regenerate the Python code of proto/
 lock: | $(UV) ## Pin the dependencies again after a change to pyproject.toml
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
 		pyproject.toml --group dev -o requirements/dev.txt
+	$(MAKE) lock-image
 
 -include ship.mk
 
-.PHONY: help setup demo test test-engine bench soak scale lint check proto lock
+.PHONY: help setup demo test test-engine bench load bench-engine soak scale lint check proto lock

@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -15,7 +15,7 @@ import psutil
 from tests.support.processes import BIN, STOCK_ENV, Process, Sidecar, free_port
 from tests.support.vocabularies import package_file
 
-from .workloads import MODEL_NAME
+from .workloads import BATCH_SIZE, MODEL_NAME
 
 _FLAGS = ("--served-model-name", MODEL_NAME, "--tool-call-parser", "hermes")
 PYTHON_FLAGS = (*_FLAGS, "--enable-auto-tool-choice")
@@ -52,6 +52,10 @@ class Contender:
         assert reply.status == 200, data[:500]
         return data
 
+    def calls(self, bodies: list[bytes], batched: bool) -> Iterator[list[Any]]:
+        """The replies of each call. The HTTP routes have no batches."""
+        return ([self.send(body)] for body in bodies)
+
     def answer(self, reply: Any) -> Answer:
         parsed = json.loads(reply)
         features = parsed.get("features")
@@ -74,6 +78,12 @@ class OverGrpc(Contender):
 
     def send(self, body: bytes) -> Any:
         return self.server.client.chat(body)
+
+    def calls(self, bodies: list[bytes], batched: bool) -> Iterator[list[Any]]:
+        if not batched:
+            return super().calls(bodies, batched)
+        batches = (bodies[at : at + BATCH_SIZE] for at in range(0, len(bodies), BATCH_SIZE))
+        return ([one.prompts[0] for one in self.server.client.batch(some)] for some in batches)
 
     def answer(self, reply: Any) -> Answer:
         return reply.token_ids[:], [feature.hash for feature in reply.features]

@@ -8,9 +8,10 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from .chart import chart
 from .contenders import CONTENDERS, OURS, OURS_HTTP, STOCK, Answer, Contender, folder
 from .report import print_report
-from .workloads import IMAGES, SIZES, TEXT, Workloads
+from .workloads import BATCHED, IMAGES, SIZES, TEXT, Workloads
 
 MODELS = {"qwen2.5": TEXT, "qwen2.5-vl": IMAGES}
 _ROUNDS = 4  # The servers take turns, so that a slow minute of the machine falls on all alike.
@@ -20,7 +21,7 @@ def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def measure(servers: dict[str, Contender], requests: list[bytes]) -> dict[str, dict]:
+def measure(servers: dict[str, Contender], requests: list[bytes], batched: bool) -> dict[str, dict]:
     waits: dict[str, list[float]] = {name: [] for name in servers}
     answers: dict[str, list[Answer]] = {name: [] for name in servers}
     cpu = dict.fromkeys(servers, 0.0)
@@ -29,10 +30,11 @@ def measure(servers: dict[str, Contender], requests: list[bytes]) -> dict[str, d
         for name, server in servers.items():
             server.connect()
             replies, before = [], sum(server.cpu())
-            for body in requests[first : first + size]:
-                start = time.perf_counter()
-                replies.append(server.send(body))
+            start = time.perf_counter()
+            for some in server.calls(requests[first : first + size], batched):
                 waits[name].append(time.perf_counter() - start)
+                replies += some
+                start = time.perf_counter()
             cpu[name] += sum(server.cpu()) - before
             answers[name] += map(server.answer, replies)
     return {
@@ -64,8 +66,9 @@ def compare(model: str, workloads: list[str], source: Workloads) -> dict[str, di
         results = {}
         for workload in workloads:
             progress(f"Running {workload}")
-            measure(servers, source.requests(workload, 12))  # A warm-up, on other requests.
-            results[workload] = measure(servers, source.requests(workload, SIZES[workload]))
+            for size in (12, SIZES[workload]):  # The first is a warm-up, on other requests.
+                requests = source.requests(workload, size)
+                results[workload] = measure(servers, requests, workload == BATCHED)
         return results
 
 
@@ -99,6 +102,7 @@ def main() -> None:
             results["footprint"][model] = footprint(model, source)
     args.json.write_text(json.dumps(results, indent=1))
     print_report(results)
+    args.json.with_suffix(".svg").write_text(chart(results["workloads"]))
     rows = [row[name] for row in results["workloads"].values() for name in (OURS, OURS_HTTP)]
     if any(row["other_tokens"] or row["other_hashes"] for row in rows):
         sys.exit("Tokenside's answers differ from stock vLLM's")

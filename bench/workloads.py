@@ -16,9 +16,10 @@ from tests.support.bodies import prose
 from tests.support.vocabularies import package_file
 
 MODEL_NAME = "bench"
-TEXT = ("short", "agent", "document")
+BATCHED, BATCH_SIZE = "short_batched", 64
+TEXT = ("short", BATCHED, "agent", "document")
 IMAGES = ("new_image", "odd_image", "image_chat")
-SIZES = {"short": 1920, "agent": 160, "document": 60} | dict.fromkeys(IMAGES, 40)
+SIZES = {"short": 1920, BATCHED: 2048, "agent": 160, "document": 60} | dict.fromkeys(IMAGES, 40)
 
 
 class Corpus:
@@ -56,6 +57,8 @@ class Workloads:
     def _short(self) -> Iterator[dict]:
         while True:
             yield {"messages": [self._system, {"role": "user", "content": self._sentence(25)}]}
+
+    _short_batched = _short
 
     def _agent(self) -> Iterator[dict]:
         while True:

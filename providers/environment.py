@@ -1,5 +1,6 @@
 """What must be set before vLLM is imported. This module imports none of it."""
 
+import logging
 import os
 from importlib.metadata import version
 
@@ -26,6 +27,14 @@ _THREAD_POOLS = (
     "RAYON_NUM_THREADS",
     "FASTOKENS_BPE_THREADS",
     "VLLM_MEDIA_LOADING_THREAD_COUNT",
+)
+# Each reports at import that Triton is missing, as it is from the sidecar's image.
+_MISS_TRITON = (
+    "torch._library.triton",
+    "torch.utils.flop_counter",
+    "vllm.model_executor.layers.fused_moe.config",
+    "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe",
+    "vllm.model_executor.layers.fused_moe.oracle.mxfp4",
 )
 
 
@@ -73,6 +82,8 @@ def prepare_for_rendering(max_image_pixels: int) -> None:
         VLLM_USE_FASTOKENS="0",
         VLLM_ALLOW_RUNTIME_LORA_UPDATING="0",
     )
+    for name in _MISS_TRITON:
+        logging.getLogger(name).disabled = True
     from tqdm import tqdm
 
     tqdm.monitor_interval = 0  # Or a download leaves a thread behind, even with no bar to draw.

@@ -1,0 +1,70 @@
+"""The docs' examples run, and their links and flags exist."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .support.processes import BIN, Sidecar, tokenside
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+pytestmark = pytest.mark.xdist_group("docs")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.fixture(scope="module")
+def sidecar():
+    """The README's own command, on free ports."""
+    _, command, *arguments = shlex.split(blocks("README.md", "sh")[1])
+    assert command == "serve"
+    with Sidecar(*arguments) as server:
+        yield server
+
+
+def run(sidecar, interpreter, text):
+    text = text.replace("127.0.0.1:50051", sidecar.address).replace(".venv/bin", str(BIN))
+    text = text.replace("127.0.0.1:8000", f"127.0.0.1:{sidecar.port}")
+    env = os.environ | {"no_proxy": "127.0.0.1"}
+    return subprocess.check_output([interpreter, "-c", text], text=True, timeout=60, env=env)
+
+
+def test_the_readmes_examples(sidecar):
+    ids = sidecar.client.chat({"messages": [{"role": "user", "content": "Hello"}]}).token_ids[:]
+    (program,) = blocks("README.md", "python")
+    curl, render = blocks("README.md", "sh")[2].splitlines()
+    assert run(sidecar, sys.executable, program) == f"{ids}\n"
+    assert str(ids).replace(" ", "") in run(sidecar, "sh", curl)
+    assert f"{len(ids)} tokens" in run(sidecar, "sh", render)
+
+
+def test_the_api_pages_example(sidecar):
+    (program,) = blocks("docs/api.md", "python")
+    assert "MODEL_NOT_FOUND" in run(sidecar, sys.executable, program)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_settings_page_has_every_flag_of_the_sidecar():
+    flags = set(re.findall(r"^  (--[\w-]+)", tokenside("serve", "--help")[1], re.M))
+    assert "--workers" in flags
+    assert flags <= set(re.findall(r"--[\w-]+", (ROOT / "docs/settings.md").read_text()))
