@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 from importlib.metadata import version
+from typing import Any, cast
 
 from ..core.cpus import usable_cpus
 
@@ -28,9 +30,12 @@ _THREAD_POOLS = (
     "FASTOKENS_BPE_THREADS",
     "VLLM_MEDIA_LOADING_THREAD_COUNT",
 )
-# Each reports at import that Triton is missing, as it is from the sidecar's image.
-_MISS_TRITON = (
+# vLLM imports these if it finds them, which costs 190 MB. The sidecar's image has none of them.
+_GPU_ONLY = ("triton", "cuda", "cutlass", "flashinfer", "quack", "tilelang")
+# Each reports at import that Triton or CUDA is missing.
+_MISS_A_GPU = (
     "torch._library.triton",
+    "torch.utils.cpp_extension",
     "torch.utils.flop_counter",
     "vllm.model_executor.layers.fused_moe.config",
     "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe",
@@ -82,7 +87,8 @@ def prepare_for_rendering(max_image_pixels: int) -> None:
         VLLM_USE_FASTOKENS="0",
         VLLM_ALLOW_RUNTIME_LORA_UPDATING="0",
     )
-    for name in _MISS_TRITON:
+    sys.modules.update(dict.fromkeys(_GPU_ONLY, cast(Any, None)))  # None makes an import fail.
+    for name in _MISS_A_GPU:
         logging.getLogger(name).disabled = True
     from tqdm import tqdm
 

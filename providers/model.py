@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -29,7 +30,7 @@ from .fast.image_layout import ImageLayout
 from .fast.packed import PackedIds, pack
 from .fast.renderer import FastPaths, fast_twin
 from .fast.reply import render_directly
-from .fast.sharing import forgo_copies, forgo_threads
+from .fast.sharing import few_copies, forgo_threads
 from .fast.template import DirectTemplate
 from .fast.tokenizer import FastTokenizer
 from .flags import parse_render_flags
@@ -59,9 +60,9 @@ class Model:
         hash_model = settings.hash_model or config.model_config.model
 
         begin("loading the tokenizer, template and processor")
-        if settings.fast_paths:
-            forgo_copies(config)
-        renderer = stock.load_renderer(config, hash_model)
+        sharing = few_copies(config.model_config, flags.chat_template)
+        with sharing if settings.fast_paths else nullcontext():
+            renderer = stock.load_renderer(config, hash_model)
         self.stock = stock.build_serving(flags, renderer)
         self.info = describe(self.stock, hash_model)
         self._reads_urls = is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor

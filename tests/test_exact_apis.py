@@ -77,7 +77,8 @@ def test_images_in_both(pair):
             assert pair.same(body, api="messages")["features"]
             part = {"type": "input_image", "image_url": url, "detail": "auto"}
             body = base | {"input": [{"role": "user", "content": [part]}], "request_id": "fixed"}
-            assert pair.same(body, api="responses")["features"]
+            reply = pair.same(body, api="responses")
+            assert reply["features"] if pair.name != "pixtral" else reply is None  # As stock.
 
 
 @on("qwen2.5-vl")

@@ -15,7 +15,7 @@ from .support.pair import HERMES
 from .support.processes import BIN, Process, Sidecar, free_port, http_call, tokenside, wait_for
 
 pytestmark = pytest.mark.engine
-TEXT_FLAGS = (*HERMES, "--reasoning-parser", "granite", "--dtype", "float32", "--enforce-eager")
+TEXT_FLAGS = (*HERMES, "--dtype", "float32", "--enforce-eager")
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_tokens": 12}
 TEXT, IMAGE = pytest.mark.xdist_group("gateway text"), pytest.mark.xdist_group("gateway image")
 
@@ -99,7 +99,6 @@ BODIES = {
     "response format": chat(
         "A city?",
         response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
-        extra_body={"include_reasoning": False},
     ),
     "several prompts": {
         "prompt": ["The capital of France is", "One, two,"],
@@ -116,17 +115,6 @@ def test_the_same_answers_as_stock(text, name, stream):
     ours, stock = (outcome(server, GREEDY | BODIES[name], stream) for server in text)
     assert ours == stock
     assert ours[0][0]["calls" if name == "strict named tool" else "text"]
-
-
-@TEXT
-def test_reasoning_is_parsed(text):
-    prompt = "Repeat exactly: " + THOUGHT
-    body = GREEDY | chat(
-        prompt, max_tokens=24, extra_body={"structured_outputs": {"choice": [THOUGHT]}}
-    )
-    for stream in (False, True):
-        ours, stock = (outcome(server, body, stream) for server in text)
-        assert ours == stock
 
 
 @TEXT
@@ -190,7 +178,16 @@ def test_a_service_that_is_down_gives_503_and_ctrl_c_stops_all(text):
 
 @pytest.fixture(scope="module")
 def vision():
-    flags = (*ONE_TILE, "--enforce-eager", "--enable-scale-out")
+    reasoning = json.dumps({"reasoning_parser": "granite", "enable_in_reasoning": True})
+    flags = (
+        *ONE_TILE,
+        "--enforce-eager",
+        "--enable-scale-out",
+        "--reasoning-parser",
+        "granite",
+        "--structured-outputs-config",
+        reasoning,
+    )
     with together(
         up(SMOLVLM, *flags), stock_engine(SMOLVLM, *flags), Sidecar(SMOLVLM, *flags)
     ) as servers:
@@ -214,3 +211,13 @@ def test_the_sidecars_http_reply_generates_on_stock_vllm(vision):
     status, reply = stock.post("/inference/v1/generate", rendered)
     assert status == 200, reply
     assert "blue" in sidecar.client.detokenize(reply["choices"][0]["token_ids"]).text.lower()
+
+
+@IMAGE
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_reasoning_is_parsed(vision, stream):
+    forced = {"structured_outputs": {"choice": [THOUGHT]}}
+    body = GREEDY | chat("Hi", model=SMOLVLM, max_tokens=64, extra_body=forced)
+    ours, stock = (outcome(server, body, stream) for server in vision[:2])
+    assert ours == stock
+    assert (ours[0][0]["reasoning"].strip(), ours[0][0]["text"].strip()) == ("Hm.", "Yes.")

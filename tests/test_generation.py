@@ -132,7 +132,7 @@ def test_bias_penalties_and_stop_ids(rig):
     assert ids_of(rig.run("Hi", logit_bias={500: 100}, max_tokens=3)) == [500] * 3
     stopped = rig.run("Hi", logit_bias={500: 100}, stop_token_ids=[500], max_tokens=3)
     assert (ids_of(stopped), stopped[-1].choices[0].finish_reason) == ([500], "stop")
-    prompt = RenderedPrompt(token_ids=rig.sidecar.client.tokenize("a a a a a"))
+    prompt = RenderedPrompt(token_ids=rig.sidecar.client.tokenize(" cat" * 20))
     plain = ids_of(rig.run(prompt, max_tokens=5))
     assert len(set(plain)) == 1
     for penalty in ({"repetition_penalty": 2}, {"frequency_penalty": 2, "presence_penalty": 2}):
@@ -262,6 +262,10 @@ def test_only_the_parts_of_a_fingerprint_that_matter_must_match(rig):
 IDS = {"token_ids": [1, 2, 3]}
 
 
+def rendered(**params):
+    return IDS | {"generation": {"sampling_params_json": json.dumps(params)}}
+
+
 @pytest.mark.parametrize(
     ("prompt", "sampling", "words"),
     [
@@ -283,13 +287,15 @@ IDS = {"token_ids": [1, 2, 3]}
         (IDS, {"logit_bias": {10**6: 1}}, "logit_bias"),
         (IDS, {"logit_bias": {5: float("nan")}}, "logit_bias"),
         (IDS, {"logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
+        (rendered(allowed_token_ids=[*range(2000)]), {}, "allowed_token_ids"),
+        (rendered(min_tokens=1), {"stop_token_ids": range(200), "max_tokens": 2}, "stop_token_ids"),
         (IDS, {"stop_token_ids": [10**6]}, "stop_token_ids"),
         (IDS, {"logprobs": 1000}, "logprobs"),
         (IDS, {"structured_output": {"regex": "("}}, ""),
         (IDS, {"structured_output": {}}, ""),
         (IDS, {"cache_salt": "a/b"}, "cache_salt"),
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_bad_requests_are_refused(rig, prompt, sampling, words):
     with pytest.raises(CallError, match=f"(?s)INVALID_ARGUMENT.*{words}"):

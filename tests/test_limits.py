@@ -1,5 +1,6 @@
 """Limits, media URLs and bad input, on a quantized vision model with two workers."""
 
+import io
 import json
 import shutil
 import socket
@@ -9,6 +10,7 @@ import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from tokenside.client import CallError
 from tokenside.v1 import request_pb2 as pb
@@ -133,7 +135,8 @@ def test_images_far_over_the_context_are_refused_before_their_pixels(sidecar):
     body = look(*[picture((3000, 3000), "L", "png")] * 4, mm_payload="tensors")
     error = refused(sidecar, body, "images take", media_payload="MEDIA_PAYLOAD_TENSORS")
     assert error.reason == "LIMIT_EXCEEDED"
-    refused(sidecar, look(*[picture((3000, 3000), "P", "gif")] * 2), "images take")
+    Image.new("P", (3000, 3000)).save(gif := io.BytesIO(), "gif")
+    refused(sidecar, look(*[gif.getvalue()] * 2), "images take")
 
 
 def test_a_named_host_and_its_redirects_work(sidecar, host):

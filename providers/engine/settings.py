@@ -43,9 +43,24 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
     values["output_kind"] = RequestOutputKind.DELTA
     values["detokenize"] = True
     params = _validate(values)
+    _check_sizes(params)
     if not all(-100 <= bias <= 100 for bias in (params.logit_bias or {}).values()):
         raise RequestError("logit_bias must be from -100 to 100.", "sampling.logit_bias")
     if params.n > (most := model.config.scheduler_config.max_num_seqs):
         raise RequestError(f"n is {params.n}, and --max-num-seqs is {most}.", "sampling.n")
     msgspec.msgpack.encode(params)  # An integer that it cannot carry would fail on the way in.
     return params
+
+
+def _check_sizes(params: SamplingParams) -> None:
+    """vLLM checks these only in its workers' `LogitBiasState`, and the engine dies of them."""
+    limits = {
+        "logit_bias": (params.logit_bias, 1024),
+        "allowed_token_ids": (params.allowed_token_ids, 1024),
+    }
+    if params.min_tokens:  # The engine has room for 128, and adds the model's own.
+        limits["stop_token_ids"] = (params.stop_token_ids, 100)
+    for name, (tokens, most) in limits.items():
+        if len(tokens or ()) > most:
+            message = f"{name} has {len(tokens)} tokens, and the limit is {most}."
+            raise RequestError(message, f"sampling.{name}")

@@ -1,25 +1,58 @@
-"""One tokenizer for the whole process, and no threads to fight over it.
+"""Few copies of the tokenizer, and no threads to fight over them.
 
 vLLM keeps three copies, for the threads on which it renders. A worker renders one request at a
-time, and on a large vocabulary each copy costs about a second of start time and 100 MB.
+time, and on a large vocabulary each copy costs seconds of start time and 150 MB.
 """
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 from transformers import TokenizersBackend
-from vllm.config import VllmConfig
+from vllm.config import ModelConfig
 from vllm.renderers import BaseRenderer
+from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.transformers_utils.processor import cached_get_processor
 
 
-def forgo_copies(config: VllmConfig) -> None:
-    """Call before the renderer is built, and `forgo_threads` after."""
-    tokenizer = cached_tokenizer_from_config(config.model_config)
-    # vLLM makes such a class for each tokenizer that it loads, so this touches no other.
-    if isinstance(tokenizer, TokenizersBackend) and type(tokenizer).__name__.startswith("Cached"):
-        type(tokenizer).__deepcopy__ = lambda self, _: self
+@contextmanager
+def few_copies(config: ModelConfig, chat_template: str | None) -> Iterator[None]:
+    """Build the renderer inside this."""
+    tokenizer = cached_tokenizer_from_config(config)
+    kind = type(tokenizer)
+    # vLLM makes such a class for each tokenizer that it loads, so changing it touches no other.
+    if not (isinstance(tokenizer, TokenizersBackend) and kind.__name__.startswith("Cached")):
+        yield
+        return
+    if chat_template is None:
+        # vLLM loads a whole processor to look for its template, and keeps both.
+        resolve_chat_template(tokenizer, None, None, model_config=config)
+        cached_get_processor.cache_clear()
+    kind.__copy__ = _view
+    # A media processor may add tokens later, which vLLM's pool of copies does not see.
+    kind.__deepcopy__ = _one_copy if config.is_multimodal_model else _view
+    try:
+        yield
+    finally:
+        del kind.__copy__, kind.__deepcopy__
+
+
+def _view(tokenizer: Any, _memo: object = None) -> Any:
+    view = object.__new__(type(tokenizer))
+    vars(view).update(vars(tokenizer))
+    return view
+
+
+def _one_copy(tokenizer: Any, _memo: object) -> Any:
+    """The pool copies one object for each of its slots, and gets the same copy each time."""
+    if "_tokenside_copy" not in vars(tokenizer):
+        twin = _view(tokenizer)
+        twin._tokenizer = copy.deepcopy(tokenizer._tokenizer)
+        tokenizer._tokenside_copy = twin
+    return tokenizer._tokenside_copy
 
 
 def forgo_threads(renderer: BaseRenderer) -> None:
