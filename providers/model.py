@@ -25,7 +25,7 @@ from ..core.settings import RenderSettings
 from . import refusals, stock
 from .block_hashes import block_hashes
 from .describe import describe
-from .fast.history import History, restore
+from .fast.history import History
 from .fast.image_layout import ImageLayout
 from .fast.packed import PackedIds, pack
 from .fast.renderer import FastPaths, fast_twin
@@ -128,8 +128,8 @@ class Model:
                 run.paths -= {"history"}
                 return await self._render(request, run)
             raise refusals.from_validation(error) from None
-        if run.history:
-            parsed.messages = restore(parsed.messages, run)
+        if self.paths.history and run.history:
+            self.paths.history.restore(parsed, run)
         run.payload = request.payload or parsed.mm_payload
         run.report.seconds["parse"] = perf_counter() - start
 

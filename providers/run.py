@@ -30,6 +30,9 @@ class Run:
     payload: Payload = "none"
     history: list["Entry"] = field(default_factory=list)
     """One for each message, if the `history` path has read the body."""
+    tools_text: bytes = b""
+    tools: list[object] | None = None
+    """What that path made of the same `tools_text` before."""
     has_uuids: bool = False
     may_wait: bool = False
     images: list[bytes] = field(default_factory=list)

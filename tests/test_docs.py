@@ -68,3 +68,11 @@ def test_the_settings_page_has_every_flag_of_the_sidecar():
     flags = set(re.findall(r"^  (--[\w-]+)", tokenside("serve", "--help")[1], re.M))
     assert "--workers" in flags
     assert flags <= set(re.findall(r"--[\w-]+", (ROOT / "docs/settings.md").read_text()))
+
+
+def test_the_demo():
+    out = subprocess.check_output(
+        [sys.executable, ROOT / "examples/demo.py"], text=True, timeout=300
+    )
+    assert out.count("First token IDs: [1, ") == 2
+    assert "image" in out

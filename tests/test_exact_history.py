@@ -106,3 +106,21 @@ def test_images_that_come_back(pair):
     pair.renders(body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}})
     if pair.name != "smolvlm":  # Its tensors take seconds.
         pair.renders(body | {"mm_payload": "tensors"})
+
+
+@on("qwen2.5", "qwen3", "llama3.1")
+def test_tool_lists_that_come_back(pair):
+    def hits():
+        return pair.sidecar.metrics()["tokenside_cache_lookups_total", "tools", "hit"]
+
+    city = {"type": "object", "properties": {"city": {"enum": ["Oslo", 1.0]}}}
+    shared = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": city}}
+    plain, strict = tool(), tool(name="time", strict=True, parameters=city)
+    named = {"type": "function", "function": {"name": "weather"}}
+    turns, before = chat(OPENING, answer("Read."), "Go on"), hits()
+    for tools in ([plain, strict], [strict, plain], [plain], [tool(parameters=shared)], [], None):
+        for choice in ("auto", "auto", "required", named, "none", None, "auto"):
+            pair.same(turns | {"tools": tools, "tool_choice": choice}, typed=False)
+        pair.same({"tools": tools} | turns, typed=False)  # Before the messages, with no choice.
+    pair.renders(turns | {"tools": [plain]})
+    assert hits() > before

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -137,6 +138,14 @@ def test_bias_penalties_and_stop_ids(rig):
     assert len(set(plain)) == 1
     for penalty in ({"repetition_penalty": 2}, {"frequency_penalty": 2, "presence_penalty": 2}):
         assert ids_of(rig.run(prompt, max_tokens=5, **penalty)) != plain
+
+
+def test_the_manuals_example(rig, capsys):
+    page = (Path(__file__).parent.parent / "docs/generation.md").read_text()
+    program = page.split("```python")[1].split("```")[0]
+    program = program.replace("127.0.0.1:50051", rig.sidecar.address)
+    exec(program.replace("127.0.0.1:50052", rig.service.address), {})
+    assert "Paris" in capsys.readouterr().out
 
 
 def test_two_choices(rig):

@@ -22,15 +22,19 @@ from ...core.requests import Json
 from ..media import may_wait
 from ..run import Run, StepAside
 from .image_header import is_pixelless
+from .tool_lists import ToolLists, shareable
 
 _WORTH_BYTES = 4096
 _LOOK_BYTES = 1 << 16
+_STAND_IN_TOOLS = b'[{"type":"function","function":{"name":"a"}}]'
 # These change how a message is read, or make vLLM look at the messages' original form.
 _SPOILERS = ("chat_template", "media_io_kwargs", "mm_processor_kwargs", "kv_transfer_params")
 
 
 class _Outline(msgspec.Struct):
     messages: list[msgspec.Raw]
+    tools: msgspec.Raw = msgspec.Raw()
+    tool_choice: msgspec.Raw = msgspec.Raw()
 
 
 _outline = msgspec.json.Decoder(_Outline).decode
@@ -64,7 +68,9 @@ class History:
         media = config.multimodal_config
         self._interleave = self._format == "string" and bool(media and media.interleave_mm_strings)
         # The bytes, the strings made from them and an image's file, and the objects around those.
-        self._entries = LRUCache[object, Entry](cache_bytes, lambda e: 4 * len(e.raw) + 2000)
+        size = cache_bytes * 7 // 8
+        self._entries = LRUCache[object, Entry](size, lambda e: 4 * len(e.raw) + 2000)
+        self._tools = ToolLists(cache_bytes - size)
 
     def read(self, text: bytes, run: Run) -> Json | None:
         """The body with only its new messages, or None if this path has nothing to offer.
@@ -74,17 +80,19 @@ class History:
         if len(text) < _WORTH_BYTES or not _has_an_answer(text):
             return None
         try:
-            raws = _outline(text).messages
+            outline = _outline(text)
         except (ValueError, RecursionError):
             return None
-        if not raws:
+        if not (raws := outline.messages):
             return None
         check_message_count(len(raws), run.limits)
         entries = [self._find(raw, "image_layout" in run.paths) for raw in raws]
         new = [entry.raw for entry in entries if entry.turns is None]
-        base = _address(text)
-        start, end = _address(raws[0]) - base, _address(raws[-1]) + len(raws[-1]) - base
-        body = read_body(b"".join((text[:start], b",".join(new), text[end:])), run.limits)
+        changes = [(raws[0], raws[-1], b",".join(new))]
+        tools_text = shareable(outline.tools, outline.tool_choice)
+        if tools := self._tools.find(tools_text):
+            changes.append((outline.tools, outline.tools, _STAND_IN_TOOLS))
+        body = read_body(_spliced(text, changes), run.limits)
         variables = body.get("chat_template_kwargs") or {}
         if (
             any(map(body.get, _SPOILERS))
@@ -95,10 +103,24 @@ class History:
         elif may_wait(body):
             run.stepped_aside("history", "download")
         else:
-            run.history = entries
+            run.history, run.tools_text, run.tools = entries, tools_text, tools
+            if tools_text:
+                run.report.caches.append(("tools", int(bool(tools)), int(not tools)))
             run.report.caches.append(("messages", len(raws) - len(new), len(new)))
             return body
         return None
+
+    def restore(self, request: Any, run: Run) -> None:
+        """Puts back what `read` left out, into vLLM's request model."""
+        new = iter(request.messages)
+        for entry in run.history:
+            if entry.turns is None:
+                entry.message = next(new)
+        request.messages = [entry.message for entry in run.history]
+        if run.tools:
+            request.tools = run.tools
+        elif run.tools_text and request.tools:
+            self._tools.keep(run.tools_text, request.tools)
 
     def _find(self, raw: msgspec.Raw, images_too: bool) -> Entry:
         view = memoryview(raw)
@@ -154,13 +176,14 @@ class History:
         return turns
 
 
-def restore(new_messages: list[Any], run: Run) -> list[Any]:
-    """All the request's messages, given the new ones as vLLM's request model made them."""
-    new = iter(new_messages)
-    for entry in run.history:
-        if entry.turns is None:
-            entry.message = next(new)
-    return [entry.message for entry in run.history]
+def _spliced(text: bytes, changes: list[tuple[msgspec.Raw, msgspec.Raw, bytes]]) -> bytes:
+    """Each change puts its bytes in the place of all from one view into `text` to another."""
+    base, done, parts = _address(text), 0, list[bytes]()
+    spans = ((_address(first), _address(last) + len(last), new) for first, last, new in changes)
+    for start, end, new in sorted(spans):
+        parts += text[done : start - base], new
+        done = end - base
+    return b"".join((*parts, text[done:]))
 
 
 def _has_an_answer(text: bytes) -> bool:

@@ -43,6 +43,8 @@ def _with_history(samples: list[Json]) -> Iterator[Json]:
             first = [messages[0] | {"content": TEXT * 30}, *messages[1:]]
             more = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
             yield from (body | {"messages": turns} for turns in (first, first, first + more))
+            if "tools" in body:  # The list is remembered only with this choice.
+                yield from (body | {"messages": first, "tool_choice": "auto"} for _ in "ab")
 
 
 def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[RenderRequest]:
