@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import logging
+import os
 from collections.abc import Coroutine
 from contextlib import ExitStack
 from functools import partial
@@ -67,11 +68,13 @@ class _Together:
 
 def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     configure_logs(pick(LogSettings, args))
-    keyed = bool(server_settings(args).api_key)
+    listeners = server_settings(args)
     with ExitStack() as stack:
         folder = stack.enter_context(TemporaryDirectory(prefix="tokenside-"))
         addresses, children = [], []
-        for command, own in (("serve", ["--workers", "1"]), ("generate", [])):
+        workers = os.environ.get("TOKENSIDE_WORKERS") or "1"
+        sidecar = ["--workers", workers, "--max-body-mb", str(listeners.max_body_mb)]
+        for command, own in (("serve", sidecar), ("generate", [])):
             addresses.append(f"unix:{folder}/{command}.sock")
             flags = [*vllm_args, *own, "--grpc", addresses[-1], "--http", "off"]
             children.append(Child([command, *flags], partial(_show, command)))
@@ -80,7 +83,7 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
 
         async def serve() -> None:
             server, front = gateway.build(args, *addresses)
-            await server.run(_Together(server, front, children, keyed))
+            await server.run(_Together(server, front, children, bool(listeners.api_key)))
 
         uvloop.run(serve())
     return 0

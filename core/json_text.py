@@ -42,15 +42,22 @@ def read_body(text: bytes, limits: Limits) -> Json:
 
 
 def check_counts(body: Json, limits: Limits) -> Json:
-    messages = body.get("messages") or body.get("input")
-    lists = [body.get("tools")]
+    messages, count = body.get("messages") or body.get("input"), _length(body.get("tools"))
     if isinstance(messages, list):
         check_message_count(len(messages), limits)
-        lists += (
-            m.get(key) for m in messages if type(m) is dict for key in ("content", "tool_calls")
-        )
-    check_part_count(sum(len(one) for one in lists if type(one) is list), limits)
+        count += sum(map(parts_in, messages))
+    check_part_count(count, limits)
     return body
+
+
+def parts_in(message: object) -> int:
+    if type(message) is not dict:
+        return 0
+    return _length(message.get("content")) + _length(message.get("tool_calls"))
+
+
+def _length(value: object) -> int:
+    return len(value) if type(value) is list else 0
 
 
 def check_part_count(count: int, limits: Limits) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
@@ -70,6 +71,8 @@ class Gateway:
             raise RequestError("echo and prompt_logprobs are not supported.", "echo")
 
         streaming, n, top = asked["stream"], sampling.get("n", 1), sampling.get("logprobs")
+        if top == -1 or sampling.get("logprob_token_ids"):
+            top = sys.maxsize  # All that the engine gives.
         shape = shapes.Chat(top) if chat else shapes.Completion(top)
         head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{call.id}",

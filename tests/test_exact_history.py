@@ -124,3 +124,19 @@ def test_tool_lists_that_come_back(pair):
         pair.same({"tools": tools} | turns, typed=False)  # Before the messages, with no choice.
     pair.renders(turns | {"tools": [plain]})
     assert hits() > before
+
+
+@on("qwen2.5")
+def test_tools_among_the_templates_options(pair):
+    for tools in (["x"], "abc", {"a": 1}, [tool()]):
+        pair.same(chat("Hi", chat_template_kwargs={"tools": tools}))
+
+
+@on("smollm2")
+def test_remembered_parts_count_towards_the_limit(pair):
+    many = user([text("")] * 6000)
+    with pytest.raises(CallError, match="--max-parts"):
+        for count in (1, 9):
+            pair.client.chat(
+                chat(*[many] * count, answer("Read."), "Go on", truncate_prompt_tokens=9)
+            )

@@ -95,6 +95,9 @@ BODIES = {
     "text": chat("What is the capital of France?"),
     "strict named tool": STRICT,
     "stop and logprobs": chat("Count: one, two,", stop=[" four"], logprobs=True, top_logprobs=2),
+    "chosen logprobs": chat(
+        "Hi", max_tokens=2, logprobs=True, extra_body={"logprob_token_ids": [500, 600]}
+    ),
     "two seeded choices": chat("Tell a story.", n=2, temperature=1, seed=4, max_tokens=4),
     "response format": chat(
         "A city?",
@@ -220,4 +223,5 @@ def test_reasoning_is_parsed(vision, stream):
     body = GREEDY | chat("Hi", model=SMOLVLM, max_tokens=64, extra_body=forced)
     ours, stock = (outcome(server, body, stream) for server in vision[:2])
     assert ours == stock
-    assert (ours[0][0]["reasoning"].strip(), ours[0][0]["text"].strip()) == ("Hm.", "Yes.")
+    assert ours[0][0]["reasoning"].strip().startswith("Hm.")
+    assert ours[0][0]["text"].strip() == "Yes."

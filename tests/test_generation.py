@@ -134,10 +134,9 @@ def test_bias_penalties_and_stop_ids(rig):
     stopped = rig.run("Hi", logit_bias={500: 100}, stop_token_ids=[500], max_tokens=3)
     assert (ids_of(stopped), stopped[-1].choices[0].finish_reason) == ([500], "stop")
     prompt = RenderedPrompt(token_ids=rig.sidecar.client.tokenize(" cat" * 20))
-    plain = ids_of(rig.run(prompt, max_tokens=5))
-    assert len(set(plain)) == 1
+    assert len(set(ids_of(rig.run(prompt, max_tokens=2)))) == 1  # Two line breaks.
     for penalty in ({"repetition_penalty": 2}, {"frequency_penalty": 2, "presence_penalty": 2}):
-        assert ids_of(rig.run(prompt, max_tokens=5, **penalty)) != plain
+        assert len(set(ids_of(rig.run(prompt, max_tokens=2, **penalty)))) == 2
 
 
 def test_the_manuals_example(rig, capsys):

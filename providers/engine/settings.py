@@ -22,6 +22,8 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
     # vLLM has already laid --override-generation-config over the model's own.
     defaults = model.serving.default_sampling_params
     unset = _DEFAULTED.difference(request.set_by_client)
+    if request.rendered_sampling.get("skip_special_tokens") is False:
+        unset.discard("skip_special_tokens")  # A parser needs its tags, whoever asked.
     values = {key: value for key, value in request.rendered_sampling.items() if key not in unset}
     values |= {key: defaults[key] for key in unset - {"max_tokens"} if key in defaults}
     values |= request.sampling

@@ -4,7 +4,7 @@ Messages are remembered one by one, by their JSON's bytes, so the order and the 
 they come back do not matter.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -17,7 +17,7 @@ from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from ...core.json_text import check_message_count, read_body
+from ...core.json_text import check_message_count, check_part_count, parts_in, read_body
 from ...core.requests import Json
 from ..media import may_wait
 from ..run import Run, StepAside
@@ -49,6 +49,8 @@ class Entry:
     turns: list[Json] | None = None
     """As the template sees it. None until it has been read."""
     images: list[Any] = field(default_factory=list)
+    parts: int = 0
+    """Towards `--max-parts`."""
 
 
 class History:
@@ -87,12 +89,17 @@ class History:
             return None
         check_message_count(len(raws), run.limits)
         entries = [self._find(raw, "image_layout" in run.paths) for raw in raws]
-        new = [entry.raw for entry in entries if entry.turns is None]
-        changes = [(raws[0], raws[-1], b",".join(new))]
+        new = [entry for entry in entries if entry.turns is None]
+        changes = [(raws[0], raws[-1], b",".join(entry.raw for entry in new))]
         tools_text = shareable(outline.tools, outline.tool_choice)
         if tools := self._tools.find(tools_text):
             changes.append((outline.tools, outline.tools, _STAND_IN_TOOLS))
         body = read_body(_spliced(text, changes), run.limits)
+        for entry, message in zip(new, body["messages"], strict=True):
+            entry.parts = parts_in(message)
+        listed = tools or body.get("tools")
+        parts = sum(entry.parts for entry in entries)
+        check_part_count(parts + (len(listed) if type(listed) is list else 0), run.limits)
         variables = body.get("chat_template_kwargs") or {}
         if (
             any(map(body.get, _SPOILERS))
@@ -168,9 +175,8 @@ class History:
             uuid is None and is_pixelless(image) and not image.doubt for image, uuid in added
         )
         if reusable or not added:
-            kept = Entry(
-                entry.raw.copy(), entry.key, entry.message, turns, [image for image, _ in added]
-            )
+            images = [image for image, _ in added]
+            kept = replace(entry, raw=entry.raw.copy(), turns=turns, images=images)
             if self._entries.getsizeof(kept) <= self._entries.maxsize:
                 self._entries[kept.key] = kept
         return turns

@@ -61,6 +61,7 @@ class DirectTemplate:
             or "documents" in call
             or "messages" in call
             or not conversation
+            or not (tools is None or (type(tools) is list and all(type(t) is dict for t in tools)))
         ):
             run.stepped_aside("template", "request")
             return self._stock.apply_chat_template(**call)
