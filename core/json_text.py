@@ -42,7 +42,7 @@ def read_body(text: bytes, limits: Limits) -> Json:
 
 
 def check_counts(body: Json, limits: Limits) -> Json:
-    messages, count = body.get("messages") or body.get("input"), _length(body.get("tools"))
+    messages, count = body.get("messages") or body.get("input"), list_length(body.get("tools"))
     if isinstance(messages, list):
         check_message_count(len(messages), limits)
         count += sum(map(parts_in, messages))
@@ -53,10 +53,10 @@ def check_counts(body: Json, limits: Limits) -> Json:
 def parts_in(message: object) -> int:
     if type(message) is not dict:
         return 0
-    return _length(message.get("content")) + _length(message.get("tool_calls"))
+    return list_length(message.get("content")) + list_length(message.get("tool_calls"))
 
 
-def _length(value: object) -> int:
+def list_length(value: object) -> int:
     return len(value) if type(value) is list else 0
 
 

@@ -6,10 +6,11 @@ import json
 import vllm
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
-from vllm.renderers.hf import HfRenderer, resolve_chat_template
+from vllm.renderers.hf import HfRenderer
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from ..core.results import Fingerprint, ModelInfo
+from .stock import chat_templates
 
 
 def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
@@ -39,13 +40,7 @@ def _template(online: OnlineRenderer) -> object:
     renderer = online.renderer
     sources: list[str | None] = [online.chat_template]
     if isinstance(renderer, HfRenderer):
-        with_and_without: list[object] = [[{}], None]
-        sources = [
-            resolve_chat_template(
-                renderer.tokenizer, online.chat_template, tools, model_config=online.model_config
-            )
-            for tools in with_and_without
-        ]
+        sources = chat_templates(renderer, online.chat_template)
     return [
         type(renderer).__name__,
         sources,

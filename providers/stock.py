@@ -12,7 +12,11 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
 from vllm.renderers import BaseRenderer, renderer_from_config
 from vllm.renderers.chat_utils import load_chat_template
+from vllm.renderers.hf import resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
+
+WITH_AND_WITHOUT_TOOLS: tuple[object, ...] = ([{}], None)
+"""vLLM may choose another template for a request that has tools."""
 
 
 class _InspectedHere(registry._LazyRegisteredModel):
@@ -85,3 +89,11 @@ def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
     return ServingRender(
         models, online, disabled_thinking_effort=flags.anthropic_disabled_thinking_effort
     )
+
+
+def chat_templates(renderer: BaseRenderer, source: str | None) -> list[str | None]:
+    """An `HfRenderer`'s template with tools and without. `source` is `--chat-template`."""
+    return [
+        resolve_chat_template(renderer.tokenizer, source, tools, model_config=renderer.model_config)
+        for tools in WITH_AND_WITHOUT_TOOLS
+    ]

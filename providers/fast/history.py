@@ -17,10 +17,17 @@ from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from ...core.json_text import check_message_count, check_part_count, parts_in, read_body
+from ...core.json_text import (
+    check_message_count,
+    check_part_count,
+    list_length,
+    parts_in,
+    read_body,
+)
 from ...core.requests import Json
 from ..media import may_wait
 from ..run import Run, StepAside
+from ..stock import WITH_AND_WITHOUT_TOOLS
 from .image_header import is_pixelless
 from .tool_lists import ToolLists, shareable
 
@@ -59,18 +66,17 @@ class History:
         if type(renderer) is not HfRenderer or online.use_harmony:
             raise StepAside("the model reads messages in its own way")
         how = online.chat_template, online.chat_template_content_format
-        with_and_without: list[object] = [[{}], None]
         formats = {
             renderer._resolve_content_format(ChatParams(*how, {"tools": tools}))
-            for tools in with_and_without
+            for tools in WITH_AND_WITHOUT_TOOLS
         }
         if len(formats) > 1 or config.enable_prompt_embeds or renderer.use_unified_vision_chunk:
             raise StepAside("how the model reads a message depends on the rest of the request")
         (self._format,) = formats
         media = config.multimodal_config
         self._interleave = self._format == "string" and bool(media and media.interleave_mm_strings)
-        # The bytes, the strings made from them and an image's file, and the objects around those.
         size = cache_bytes * 7 // 8
+        # The bytes, the strings made from them and an image's file, and the objects around those.
         self._entries = LRUCache[object, Entry](size, lambda e: 4 * len(e.raw) + 2000)
         self._tools = ToolLists(cache_bytes - size)
 
@@ -97,9 +103,8 @@ class History:
         body = read_body(_spliced(text, changes), run.limits)
         for entry, message in zip(new, body["messages"], strict=True):
             entry.parts = parts_in(message)
-        listed = tools or body.get("tools")
         parts = sum(entry.parts for entry in entries)
-        check_part_count(parts + (len(listed) if type(listed) is list else 0), run.limits)
+        check_part_count(parts + list_length(tools or body.get("tools")), run.limits)
         variables = body.get("chat_template_kwargs") or {}
         if (
             any(map(body.get, _SPOILERS))

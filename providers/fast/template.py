@@ -12,10 +12,11 @@ from jinja2.runtime import LoopContext
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import _alias_reasoning_fields, _compile_jinja_template
 from vllm.renderers import BaseRenderer
-from vllm.renderers.hf import HfRenderer, resolve_chat_template
+from vllm.renderers.hf import HfRenderer
 
 from ...core.requests import Json
 from ..run import CURRENT, StepAside
+from ..stock import chat_templates
 
 _DICT_METHODS = frozenset(dir(dict))
 _LOOP_VALUES = frozenset({"first", "last", "index", "index0", "length"})
@@ -32,11 +33,7 @@ class DirectTemplate:
         owners = [c for c in owners if not c.__module__.startswith("vllm.tokenizers.hf")]
         if not isinstance(renderer, HfRenderer) or owners != [PreTrainedTokenizerBase]:
             raise StepAside("the model has no Jinja template, or applies it in its own way")
-        with_and_without: list[object] = [[{}], None]
-        config = renderer.model_config
-        sources = {
-            resolve_chat_template(stock, source, t, model_config=config) for t in with_and_without
-        }
+        sources = set(chat_templates(renderer, source))
         try:
             self._templates = {text: _compile(text) for text in sources if text}
         except Exception as error:
