@@ -1,6 +1,8 @@
 # Targets: `sidecar` (the default) renders on a CPU; `gpu` adds all that `tokenside generate` needs.
 # BASE is any Debian or Ubuntu image with Python 3.11, its venv module and CA certificates.
 ARG BASE=python:3.11-slim-bookworm
+# A folder of requirements/.
+ARG VLLM=0.35.0
 
 FROM ${BASE} AS tools
 RUN python3 -m venv /opt/uv \
@@ -19,11 +21,13 @@ COPY . .
 RUN uv pip install --no-deps --prefix /package .
 
 FROM tools AS sidecar-dependencies
-COPY requirements/sidecar.txt .
+ARG VLLM
+COPY requirements/${VLLM}/sidecar.txt .
 RUN uv pip install --no-deps --requirements sidecar.txt
 
 FROM tools AS gpu-dependencies
-COPY pyproject.toml requirements/dev.txt ./
+ARG VLLM
+COPY pyproject.toml requirements/${VLLM}/dev.txt ./
 RUN uv pip install --requirements pyproject.toml --constraints dev.txt
 
 FROM ${BASE} AS runtime

@@ -1,7 +1,12 @@
 .DEFAULT_GOAL := help
-BIN := .venv/bin
+# VLLM chooses a folder of requirements/. Each version but the newest gets an environment of its own.
+NEWEST_VLLM := 0.35.0
+VLLM ?= $(NEWEST_VLLM)
+LOCKS := requirements/$(VLLM)
+VENV := .venv$(if $(filter-out $(NEWEST_VLLM),$(VLLM)),-$(VLLM))
+BIN := $(VENV)/bin
 UV := .tools/bin/uv
-READY := .venv/.ready
+READY := $(VENV)/.ready
 PACKAGES := cli client core gateway generation providers serving sidecar
 
 help: ## List the targets
@@ -11,11 +16,14 @@ $(UV):
 	python3 -m venv .tools
 	.tools/bin/pip install --quiet uv
 
-$(READY): pyproject.toml requirements/dev.txt requirements/data.txt | $(UV)
-	@echo "Installing vLLM and the tools into .venv (about 9 GB the first time)"
-	test -d .venv || $(UV) venv --quiet --python .tools/bin/python .venv
-	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps \
-		-r requirements/dev.txt -r requirements/data.txt --editable .
+requirements/%.txt:
+	$(error There is no $@. Choose VLLM from $(notdir $(wildcard requirements/0.*)), or run `VLLM=$(VLLM) make lock`)
+
+$(READY): pyproject.toml $(LOCKS)/dev.txt requirements/data.txt | $(UV)
+	@echo "Installing vLLM $(VLLM) and the tools into $(VENV) (about 9 GB the first time)"
+	test -d $(VENV) || $(UV) venv --quiet --python .tools/bin/python $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps \
+		-r $(LOCKS)/dev.txt -r requirements/data.txt --editable .
 	touch $@
 
 setup: $(READY) ## Install everything into .venv
@@ -23,8 +31,11 @@ setup: $(READY) ## Install everything into .venv
 demo: $(READY) ## Start the sidecar, and render a chat and an image over gRPC
 	$(BIN)/python examples/demo.py
 
-test: $(READY) ## Run the tests of the sidecar
+test: $(READY) ## Run the tests of the sidecar (VLLM=0.34.0 chooses another vLLM)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not engine" $(ARGS)
+
+test-exact: $(READY) ## Run only the comparisons of text and images with stock vLLM
+	$(BIN)/pytest -n 2 --dist loadgroup tests/test_exact_*.py tests/test_versions.py $(ARGS)
 
 test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CPU
 	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)
@@ -63,11 +74,16 @@ proto: $(READY) ## Regenerate the Python code of proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto --grpc_python_out=$(PROTO_OUT) \
 		--mypy_grpc_out=quiet:$(PROTO_OUT) $$(grep -l '^service' proto/tokenside/v1/*.proto)
 
-lock: | $(UV) ## Pin the dependencies again after a change to pyproject.toml
-	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 \
-		pyproject.toml --group dev -o requirements/dev.txt
+# The override also admits a version that pyproject.toml does not allow yet.
+PIN = echo vllm==$(VLLM) | $(UV) pip compile --quiet --no-header --no-annotate \
+	--python-version 3.11 --overrides - pyproject.toml
+lock: | $(UV) ## Pin one vLLM version's dependencies again after a change to pyproject.toml
+	mkdir -p $(LOCKS)
+	@# uv keeps the pins that it finds in its output, so the versions share all the packages they can.
+	test -f $(LOCKS)/dev.txt || cp requirements/$(NEWEST_VLLM)/dev.txt $(LOCKS)
+	$(PIN) --group dev -o $(LOCKS)/dev.txt
 	$(MAKE) lock-image
 
 -include ship.mk
 
-.PHONY: help setup demo test test-engine bench load bench-engine soak scale lint check proto lock
+.PHONY: help setup demo test test-exact test-engine bench load bench-engine soak scale lint check proto lock

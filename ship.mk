@@ -1,18 +1,17 @@
 # The container image, the manifests, and the clients in other languages.
 BUILDER ?= docker
-IMAGE ?= tokenside:latest
+IMAGE ?= tokenside:$(if $(filter $(NEWEST_VLLM),$(VLLM)),latest,vllm-$(VLLM))
 KUSTOMIZE ?= kubectl kustomize
 # Debian's Go libraries lie in a GOPATH, which builds with no network.
 GO_LIBRARIES ?= /usr/share/gocode
 TS := examples/typescript
 
-image: ## Build the sidecar's image (BUILDER=docker, podman or buildah; ARGS go to the build)
-	$(BUILDER) build --tag $(IMAGE) $(ARGS) .
+image: $(LOCKS)/sidecar.txt ## Build the sidecar's image (BUILDER=docker, podman or buildah; ARGS go to the build)
+	$(BUILDER) build --tag $(IMAGE) --build-arg VLLM=$(VLLM) $(ARGS) .
 
 lock-image: | $(UV) ## Pin the image's dependencies again, after `make lock`
-	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 pyproject.toml \
-		--constraints requirements/dev.txt --excludes requirements/gpu-only.txt \
-		-o requirements/sidecar.txt
+	$(PIN) --constraints $(LOCKS)/dev.txt --excludes requirements/gpu-only.txt \
+		-o $(LOCKS)/sidecar.txt
 
 manifests: $(READY) ## Build deploy/ with kustomize, and validate the result
 	rm -rf .cache/manifests && mkdir -p .cache/manifests
@@ -37,9 +36,13 @@ examples: generate ## Build the Go and TypeScript examples
 clients: examples ## Compare the examples' tokens with Python's, on a live sidecar
 	$(BIN)/pytest tests/check_clients.py
 
-breaking: $(READY) ## Check proto/ for changes that break the newest release
-	@tag=$$(git -c versionsort.suffix=- tag --list 'v*' --sort=-version:refname | head -n 1); \
-	if [ -z "$$tag" ]; then echo "There is no release to compare with."; \
-	else echo "Comparing with $$tag"; $(BIN)/buf breaking --against ".git#tag=$$tag"; fi
+# The commit of each release. One that git cannot find fails the check.
+RELEASES := 27357f8
+breaking: $(READY) ## Check proto/ for changes that break a release
+	set -e; for release in $(RELEASES); do \
+		mkdir -p .cache/releases; \
+		git archive --output .cache/releases/$$release.tar $$release buf.yaml proto; \
+		$(BIN)/buf breaking --against .cache/releases/$$release.tar; \
+	done
 
 .PHONY: image lock-image manifests generate examples clients breaking

@@ -13,7 +13,7 @@ from typing import Any
 from tests.support.engines import ONE_THREAD, Generator
 from tests.support.folders import SMOLLM
 from tokenside.client import AsyncGenerationClient
-from tokenside.providers.environment import prepare_for_generating
+from tokenside.providers.loading.environment import prepare_for_generating
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from .render import progress

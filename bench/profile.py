@@ -7,9 +7,9 @@ import pstats
 import sys
 import time
 
-from tokenside.core.results import FAST_PATHS
+from tokenside.core.fast_paths import FAST_PATHS
 from tokenside.core.settings import RenderSettings
-from tokenside.providers.environment import prepare_for_rendering
+from tokenside.providers.loading.environment import prepare_for_rendering
 from tokenside.v1.render_pb2 import RenderChatRequest
 
 from .contenders import PYTHON_FLAGS, folder
@@ -21,13 +21,14 @@ async def main(workloads: list[str]) -> None:
     settings = RenderSettings((folder(model_name), *PYTHON_FLAGS))
     gc.disable()
     prepare_for_rendering(settings.limits.max_image_pixels)
-    from tokenside.providers.model import Model
-    from tokenside.providers.run import Run
+    from tokenside.providers.media.connector import RequestMedia
+    from tokenside.providers.render.model import Model
+    from tokenside.providers.render.run import Run
     from tokenside.sidecar.frames import Kind, Work
     from tokenside.sidecar.handlers import Handlers
 
     handlers = Handlers(Model(settings, lambda _: None))
-    job, source = Work(0, Kind.GRPC_CHAT, frozenset(FAST_PATHS)), Workloads()
+    job, source = Work(0, Kind.GRPC_CHAT, frozenset(FAST_PATHS), "profile"), Workloads()
     gc.freeze()
     gc.enable()
     for workload in workloads:
@@ -38,7 +39,7 @@ async def main(workloads: list[str]) -> None:
             if profiler:
                 profiler.enable()
             for message in messages:
-                await handlers.answer(job, message, Run(settings.limits, job.paths))
+                await handlers.answer(job, message, Run(job.paths, RequestMedia(settings.limits)))
             if profiler:
                 pstats.Stats(profiler).strip_dirs().sort_stats("cumulative").print_stats(70)
             else:

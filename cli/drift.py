@@ -16,7 +16,7 @@ def explain(
     """Each pair is the sidecar's and then vLLM's. `model` is vLLM's MODEL as launched."""
     ours, theirs = prompts
     if ours.token_ids == theirs.token_ids:
-        if ours.spans != theirs.spans:
+        if (ours.spans, ours.masks) != (theirs.spans, theirs.masks):
             return ["the tokens agree, and the media spans differ", "likely cause: vLLM's version"]
         mine, other = next(
             (a, b) for a, b in zip(ours.hashes, theirs.hashes, strict=True) if a != b
@@ -43,7 +43,7 @@ def explain(
 def _cause(request: Saved, prompts: tuple[Prompt, Prompt], at: int, ours: str, theirs: str) -> str:
     if ours == theirs or request.api == "completion":
         return "the tokenizer (--tokenizer, --tokenizer-mode, --revision)"
-    if any(start < at <= start + size for one in prompts for start, size, _ in one.spans):
+    if any(start < at <= start + size for one in prompts for start, size in one.spans):
         return "the image processor's options (--mm-processor-kwargs)"
     if ours.count("think>") != theirs.count("think>"):
         return "the template's options (--default-chat-template-kwargs)"

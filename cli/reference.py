@@ -19,9 +19,11 @@ _BEYOND_TOKENIZE = ("truncate_prompt_tokens", "documents", "suffix")
 @dataclass(frozen=True, slots=True)
 class Prompt:
     token_ids: list[int]
-    spans: list[tuple[int, int, list[bool]]] = field(default_factory=list)
-    """Each feature's offset, length and mask, in prompt order."""
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    """Each feature's offset and length, in prompt order."""
     hashes: list[str] = field(default_factory=list)
+    masks: list[list[bool]] | None = None
+    """None if there are no features, and from a vLLM before 0.35, which does not give them."""
 
 
 class NotComparable(Exception):
@@ -42,6 +44,9 @@ class Reference:
             raise FatalError(f"{self._url}/v1/models answered {status}. Is it a vLLM server?")
         self.model: str = models["data"][0].get("root") or ""
         """MODEL as the server was launched."""
+        status, reply = self._call("/version", None)
+        self.version: str | None = reply.get("version") if status == 200 else None
+        """None if a proxy keeps that route to itself."""
         self.renders = self._call(_ROUTES["completion"], {"prompt": "a"})[0] not in (403, 404)
         """`vllm serve` has the render routes only with --enable-scale-out."""
 
@@ -81,9 +86,15 @@ class Reference:
 
 def _prompt(reply: dict[str, Any]) -> Prompt:
     features = reply.get("features") or {"mm_placeholders": {}}
-    items = sorted(
-        ((span["offset"], span["length"], span.get("is_embed") or []), item_hash)
+    items = [
+        item
         for modality, spans in features["mm_placeholders"].items()
-        for span, item_hash in zip(spans, features["mm_hashes"][modality], strict=True)
+        for item in zip(spans, features["mm_hashes"][modality], strict=True)
+    ]
+    items.sort(key=lambda item: item[0]["offset"])
+    return Prompt(
+        reply["token_ids"],
+        [(span["offset"], span["length"]) for span, _ in items],
+        [item_hash for _, item_hash in items],
+        [span["is_embed"] or [] for span, _ in items if "is_embed" in span] or None,
     )
-    return Prompt(reply["token_ids"], [span for span, _ in items], [one for _, one in items])

@@ -18,7 +18,8 @@ SUMMARY = "compare a sidecar with a live vLLM server"
 USAGE = "[FILE] --vllm URL (--server ADDRESS | --model MODEL [vLLM's flags])"
 DESCRIPTION = """\
 Sends the requests in FILE, or a built-in set, to both. Shows the first token that differs and the
-setting that is likely at fault, and then exits with 1. It generates nothing."""
+setting that is likely at fault, and then exits with 1, as it does if their versions of vLLM differ.
+It generates nothing."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +40,10 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
         print("vLLM runs without --enable-scale-out, so only its /tokenize is compared: no hashes.")
     counts = Counter[str]()
     with sidecar(args, vllm_args) as client:
+        info = client.model_info()
+        versions_differ = _compare_versions(info.vllm_version, reference.version)
         if not requests:
-            bodies = text_samples() + [image_sample()] * ("image" in client.model_info().modalities)
+            bodies = text_samples() + [image_sample()] * ("image" in info.modalities)
             requests = [Saved(f"built-in request {n}", body) for n, body in enumerate(bodies, 1)]
         for request in requests:
             try:
@@ -53,7 +56,23 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     if not counts["same"] + counts["different"]:
         raise FatalError("no request was rendered by both, so nothing is verified")
-    return int(bool(counts["different"]))
+    return int(versions_differ or bool(counts["different"]))
+
+
+def _compare_versions(ours: str, theirs: str | None) -> bool:
+    """Prints a difference, and tells whether there is one. A build's tag, as in +cu129, is none."""
+    if theirs is None:
+        print("vLLM does not answer at /version, so the versions are not compared.")
+        return False
+    if ours.partition("+")[0] == theirs.partition("+")[0]:
+        return False
+    print(
+        printable(f"The sidecar runs vLLM {ours}, and the engine {theirs}. "),
+        "Tokens and hashes change between versions: give both the same one.",
+        sep="",
+        end="\n\n",
+    )
+    return True
 
 
 def _compare(
@@ -79,8 +98,12 @@ def _compare(
         return "different", [f"only vLLM refuses it: {theirs}", flags]
     for prompt, other in zip(prompts, theirs, strict=True):
         features = prompt.features if reference.renders else []
-        spans = [(feature.offset, feature.length, feature.is_embed[:]) for feature in features]
-        ours = Prompt(prompt.token_ids[:], spans, [feature.hash for feature in features])
+        ours = Prompt(
+            prompt.token_ids[:],
+            [(feature.offset, feature.length) for feature in features],
+            [feature.hash for feature in features],
+            other.masks and [feature.is_embed[:] for feature in features],
+        )
         if ours != other:
             decoders = (lambda ids: client.detokenize(ids).text, reference.decode)
             return "different", explain(request, (ours, other), decoders, reference.model)

@@ -12,11 +12,16 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={value}" for key, value in vars(record).get("fields", {}).items())
         time = self.formatTime(record, "%H:%M:%S")
-        return f"{time} {record.levelname:<7} {printable(record.message + fields)}"
+        line = f"{time} {record.levelname:<7} {printable(record.message + fields)}"
+        trace = vars(record).get("traceback")
+        return f"{line}\n{_indented(trace)}" if trace else line
 
     def formatException(self, ei: "logging._SysExcInfoType") -> str:
-        lines = super().formatException(ei).split("\n")
-        return "\n".join(f"    {printable(line)}" for line in lines)
+        return _indented(super().formatException(ei))
+
+
+def _indented(trace: str) -> str:
+    return "\n".join(f"    {printable(line)}" for line in trace.split("\n"))
 
 
 class _Json(logging.Formatter):
@@ -30,11 +35,16 @@ class _Json(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
+        elif trace := vars(record).get("traceback"):
+            line["exception"] = trace
         return json.dumps(line)
 
 
 def configure_logs(settings: LogSettings) -> None:
-    """Pass `extra={"fields": {...}}` to a logger to add named values to a line."""
+    """Pass `extra={"fields": {...}}` to a logger to add named values to a line.
+
+    A `"traceback"` there is printed as an exception's would be.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if settings.log_format == "json" else _Text())
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]

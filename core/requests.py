@@ -22,8 +22,8 @@ class RenderRequest:
     api: Api
     body: bytes | Callable[[], Json]
     """The JSON text, or a function that builds the body anew: vLLM changes what it is given."""
-    inline: dict[str, bytes] = field(default_factory=dict)
-    """Media that came as bytes, under the stand-in URL that the body has in their place."""
+    attachments: dict[str, bytes] = field(default_factory=dict)
+    """Media that came as bytes, by the `attachment:` URL that the body has in their place."""
     model: str = ""
     payload: Payload | None = None
     """None leaves it to the body's `mm_payload`."""

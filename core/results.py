@@ -7,8 +7,6 @@ import msgspec
 
 from .requests import Json
 
-FAST_PATHS = ("inline", "tokenizer", "reply", "template", "history", "image_layout")
-
 
 class Span(TypedDict):
     offset: int
@@ -22,7 +20,6 @@ class Features(TypedDict):
     mm_hashes: dict[str, list[str]]
     mm_placeholders: dict[str, list[Span]]
     kwargs_data: dict[str, list[str | None]] | None
-    kwargs_refs: None
     mm_metadata: dict[str, list[str | None]] | None
 
 

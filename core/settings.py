@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from .address import Address
 from .generation import Chunking
+from .requests import Payload
 
 MIB = 1 << 20
 _CACHE_SHARES = {"segments": 0.3, "messages": 0.38, "tensors": 0.3, "layouts": 0.02}
@@ -61,7 +62,7 @@ class RenderSettings:
     workers: int = 1
     fast_paths: bool = True
     hash_model: str | None = None
-    default_mm_payload: str = "tensors"
+    default_mm_payload: Payload = "tensors"
     cache_mb: float = 512
     limits: Limits = Limits()
     logs: LogSettings = LogSettings()

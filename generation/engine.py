@@ -17,7 +17,7 @@ from ..core.errors import Reason, RequestError, explain, failed_start
 from ..core.generation import GenerationRequest
 from ..core.logs import silence_libraries
 from ..core.settings import GenerationSettings
-from ..providers.environment import prepare_for_generating
+from ..providers.loading.environment import prepare_for_generating
 
 if TYPE_CHECKING:
     from ..providers.engine.model import EngineModel

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from prometheus_client import Counter, Histogram
 
 from ..core.errors import Reason, RequestError
+from ..core.faults import internal_error
 from ..core.settings import ServerSettings
 from .access import check_api_key
 
@@ -75,10 +76,7 @@ class Calls:
             self.end(call, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
             raise error
         if not isinstance(error, RequestError):
-            log.error("A call failed", exc_info=error, extra={"fields": {"request_id": call.id}})
-            error = RequestError(
-                f"Tokenside failed; see its log for {call.id}.", None, Reason.INTERNAL
-            )
+            error = internal_error(error, call.id)
         call.facts["reason"] = error.reason.name
         self.end(call, error.reason.code)
         return error

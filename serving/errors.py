@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import grpc
 from aiohttp import web
 from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
 
 from ..core.errors import RequestError, printable
 from ..core.json_text import write
@@ -27,7 +28,8 @@ async def abort(context: Context, error: RequestError, request_id: str) -> NoRet
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain=DOMAIN, metadata=metadata)
     )
-    await context.abort(code, message, (("grpc-status-details-bin", status.SerializeToString()),))
+    sent = rpc_status.to_status(status)
+    await context.abort(sent.code, sent.details, sent.trailing_metadata)
 
 
 def error_json(error: RequestError) -> bytes:

@@ -20,8 +20,12 @@ class Job:
     result: asyncio.Future[tuple[Done, bytes]] = field(default_factory=asyncio.Future)
     arrived: float = field(default_factory=monotonic)
     started: float = 0
-    blame: float = 0
-    """For workers that were lost while they had it."""
+    crashes: float = 0
+    """Workers that were lost while they had it. One that it only waited on counts for less."""
+    answered_by: int = 0
+    """A worker's process ID."""
+    only_for: int = 0
+    """The process ID of the one worker that can do it, if there is only one."""
 
 
 class Backlog:

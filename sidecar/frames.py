@@ -26,6 +26,8 @@ class Kind(IntEnum):
     GRPC_BATCH = 9
     HTTP_MESSAGES = 10
     HTTP_RESPONSES = 11
+    AUDIT = 12
+    """Of the answer that the worker has kept. It has no body, and neither has its reply."""
 
 
 class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -36,9 +38,13 @@ class Work(_Head):
     kind: Kind
     paths: frozenset[str]
     """The fast paths that are on."""
-    request_id: str | None = None
-    audit: bool = False
-    """Compare the fast paths with the stock path, and give no reply body."""
+    call_id: str
+    """For the log."""
+    id_is_given: bool = False
+    """Whether the caller chose `call_id`, which then goes into the reply too."""
+    keep_for_audit: bool = False
+    audit_of: int | None = None
+    """In an audit, the `id` of the job whose answer was kept."""
 
 
 class Cancel(_Head):
@@ -75,7 +81,8 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
 class Done(_Head):
     report: Report
     failure: Failure | None = None
-    at_fault: list[str] = msgspec.field(default_factory=list)
+    audit_result: str = ""
+    paths_at_fault: tuple[str, ...] = ()
     """The fast paths that failed an audit."""
 
 

@@ -12,7 +12,7 @@ QUEUE_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests that are not
 WORKERS = Gauge("tokenside_workers", "Warm workers")
 RESTARTS = Counter("tokenside_worker_restarts", "Workers that were replaced", ["reason"])
 SKIPPED = Counter("tokenside_skipped", "Requests that were cancelled or expired in the queue")
-AUDITS = Counter("tokenside_audits", "Requests rendered again the stock way", ["result"])
+AUDITS = Counter("tokenside_audits", "Answers held against the stock path", ["result"])
 FAST_PATH_ENABLED = Gauge("tokenside_fast_path_enabled", "Whether a fast path is on", ["path"])
 
 _TOKENS = Counter("tokenside_tokens", "Tokens rendered")

@@ -22,11 +22,11 @@ from ..core.errors import FatalError, explain
 from ..core.heap import release_freed_memory
 from ..core.logs import configure_logs, silence_libraries
 from ..core.settings import RenderSettings
-from ..providers.environment import prepare_for_rendering
+from ..providers.loading.environment import prepare_for_rendering
 from . import control
 
 if TYPE_CHECKING:
-    from ..providers.model import Model
+    from ..providers.render.model import Model
 
 log = logging.getLogger("tokenside.sidecar.parent")
 _PR_SET_PDEATHSIG = 1
@@ -58,7 +58,7 @@ class Parent:
         gc.disable()  # Collections find nothing while loading, and took a fifth of the time.
         self._begin("importing vLLM")
         prepare_for_rendering(settings.limits.max_image_pixels)
-        from ..providers.model import Model
+        from ..providers.render.model import Model
         from . import worker  # noqa: F401  (loaded here so that workers share it)
 
         model = Model(settings, self._begin)
@@ -72,13 +72,13 @@ class Parent:
         return model
 
     def _check(self, model: "Model") -> dict[str, str]:
-        from ..providers.fast.check import check_at_start
+        from ..providers.render.start_up import check_fast_paths
 
         reader, writer = socket.socketpair()
         with reader:
             with writer:
                 pid = self._fork(
-                    lambda: writer.sendall(control.encode(asyncio.run(check_at_start(model))))
+                    lambda: writer.sendall(control.encode(asyncio.run(check_fast_paths(model))))
                 )
             verdict = reader.makefile("rb").read()
         os.waitpid(pid, 0)

@@ -31,6 +31,15 @@ class _Worker:
         """When it last began, or went back to, a job."""
         self.stuck = False
 
+    @property
+    def free(self) -> bool:
+        return bool(self.pid) and not (self.running or self.stuck)
+
+    def start(self, job: Job) -> None:
+        self.jobs[job.work.id] = self.running[job.work.id] = job
+        job.started = self.since = monotonic()
+        self.channel.send(job.work, job.body)
+
 
 class Pool:
     def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
@@ -84,9 +93,18 @@ class Pool:
         finally:
             self.backlog.release(job)
 
+    def start_now(self, job: Job) -> bool:
+        """Starts a job on its `only_for` worker, if that is free and no request is waiting."""
+        if not (self._closed or self.backlog):
+            for worker in self._workers.values():
+                if worker.free and worker.pid == job.only_for:
+                    worker.start(job)
+                    return True
+        return False
+
     def _dispatch(self) -> None:
         workers = self._workers.values()
-        while free := [w for w in workers if w.pid and not (w.running or w.stuck)]:
+        while free := [w for w in workers if w.free]:
             # With several workers, the first is kept for light jobs.
             for_heavy = [worker for worker in free if worker.slot or self._size == 1]
             job = self.backlog.take(heavy_too=bool(for_heavy))
@@ -94,10 +112,7 @@ class Pool:
                 return
             fitting = for_heavy if job.heavy else free
             usual = self._workers[job.conversation % self._size]  # Its caches are warm.
-            worker = usual if usual in fitting else fitting[0]
-            worker.jobs[job.work.id] = worker.running[job.work.id] = job
-            job.started = worker.since = monotonic()
-            worker.channel.send(job.work, job.body)
+            (usual if usual in fitting else fitting[0]).start(job)
 
     def _received(self, worker: _Worker, head: ToFront, body: bytes) -> None:
         if isinstance(head, Warm):
@@ -110,9 +125,11 @@ class Pool:
             del worker.jobs[head.id]
             worker.running.pop(head.id, None)
             now = monotonic()
-            self.backlog.observe(job, now - worker.since)
+            if not job.only_for:
+                self.backlog.observe(job, now - worker.since)
             worker.since = now
             if not job.result.done():
+                job.answered_by = worker.pid
                 job.result.set_result((head, body))
         self._dispatch()
 
@@ -146,8 +163,8 @@ class Pool:
         self._failed_starts += not worker.pid
         for job in worker.jobs.values():
             # Most likely, a job that only waited there is not what ended the worker.
-            job.blame += 1 if job.work.id in worker.running and not worker.stuck else 0.25
-            if job.blame >= 2:
+            job.crashes += 1 if job.work.id in worker.running and not worker.stuck else 0.25
+            if job.crashes >= 2 or job.only_for:
                 message = "Workers keep dying while they render this request. Is it too large?"
                 _fail(job, RequestError(message, None, Reason.WORKER_LOST))
             elif not job.result.done():

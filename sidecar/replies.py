@@ -12,10 +12,19 @@ from ..core.requests import Json
 from ..core.results import Features, Rendered, in_prompt_order
 
 
-def as_json(result: Rendered) -> Json:
+def as_json(result: Rendered, with_masks: bool) -> Json:
     assert result.generation is not None
-    ids = np.frombuffer(result.token_ids, np.uint32)
-    return {"token_ids": ids, "features": result.features} | result.generation
+    ids, features = np.frombuffer(result.token_ids, np.uint32), result.features
+    media = _without_masks(features) if features and not with_masks else features
+    return {"token_ids": ids, "features": media} | result.generation
+
+
+def _without_masks(features: Features) -> Json:
+    spans = {
+        modality: [{"offset": span["offset"], "length": span["length"]} for span in some]
+        for modality, some in features["mm_placeholders"].items()
+    }
+    return {**features, "mm_placeholders": spans}
 
 
 def set_token_ids(message: Message, packed: bytes) -> None:

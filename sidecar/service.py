@@ -6,7 +6,8 @@ from aiohttp import web
 
 from tokenside.v1 import render_pb2
 
-from ..core.results import FAST_PATHS, ModelInfo
+from ..core.fast_paths import FAST_PATHS
+from ..core.results import ModelInfo
 from ..core.settings import QueueSettings, RenderSettings, ServerSettings
 from ..serving.calls import Call
 from ..serving.grpc_server import Unary

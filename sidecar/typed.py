@@ -12,16 +12,16 @@ from ..core.settings import Limits
 _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 
 
-def chat_body(chat: pb.Chat, inline: dict[str, bytes], limits: Limits) -> Json:
-    """Puts inline files into `inline`, under the stand-in URLs that the body then has."""
+def chat_body(chat: pb.Chat, attachments: dict[str, bytes], limits: Limits) -> Json:
+    """Puts files that came as bytes into `attachments`, by the URLs that the body then has."""
     check_message_count(len(chat.messages), limits)
     check_part_count(
         len(chat.tools) + sum(len(m.parts) + len(m.tool_calls) for m in chat.messages), limits
     )
-    inline.clear()
+    attachments.clear()
     body = _scalars(chat, limits)
     body["messages"] = [
-        _message(message, f"messages[{index}]", inline)
+        _message(message, f"messages[{index}]", attachments)
         for index, message in enumerate(chat.messages)
     ]
     if chat.tools:
@@ -66,14 +66,14 @@ def _with_extra(body: Json) -> Json:
     return body | extra
 
 
-def _message(message: pb.Message, where: str, inline: dict[str, bytes]) -> Json:
+def _message(message: pb.Message, where: str, attachments: dict[str, bytes]) -> Json:
     turn: Json = {field.name: value for field, value in message.ListFields()}
     if "role" not in turn:
         raise RequestError(f'{where} has no role. Set one, such as "user".', f"{where}.role")
     if turn.pop("parts", None):
         if "content" in turn:
             raise RequestError(f"{where} has both content and parts. Set one of them.", where)
-        turn["content"] = list(_parts(message, where, inline))
+        turn["content"] = list(_parts(message, where, attachments))
     if "tool_calls" in turn:
         turn["tool_calls"] = [
             {
@@ -86,19 +86,19 @@ def _message(message: pb.Message, where: str, inline: dict[str, bytes]) -> Json:
     return turn
 
 
-def _parts(message: pb.Message, where: str, inline: dict[str, bytes]) -> Iterator[Json]:
+def _parts(message: pb.Message, where: str, attachments: dict[str, bytes]) -> Iterator[Json]:
     for index, part in enumerate(message.parts):
         field = f"{where}.parts[{index}]"
         match part.WhichOneof("part"):
             case "text":
                 yield {"type": "text", "text": part.text}
             case "media":
-                yield _image(part.media, f"{field}.media", inline)
+                yield _image(part.media, f"{field}.media", attachments)
             case _:
                 raise RequestError(f"{field} is empty. Set text or media.", field)
 
 
-def _image(media: pb.Media, field: str, inline: dict[str, bytes]) -> Json:
+def _image(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
     if media.modality not in ("", "image"):
         raise RequestError(
             f'{field}.modality is {media.modality!r}. It must be "image"; '
@@ -107,8 +107,8 @@ def _image(media: pb.Media, field: str, inline: dict[str, bytes]) -> Json:
         )
     url = media.url
     if data := media.data:
-        url = f"inline:{len(inline)}"
-        inline[url] = data
+        url = f"attachment:{len(attachments)}"
+        attachments[url] = data
     if not url:
         raise RequestError(f"{field} has no source. Set url or data.", field)
     part: Json = {"type": "image_url", "image_url": {"url": url}}

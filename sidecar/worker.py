@@ -2,27 +2,27 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
 import socket
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import perf_counter
+from time import perf_counter, time
 
 import uvloop
 
-from ..core.errors import Reason, RequestError
+from ..core.errors import RequestError
+from ..core.faults import internal_error, log_fault
 from ..core.heap import keep_freed_memory, release_freed_memory
-from ..core.results import FAST_PATHS
-from ..providers.fast.check import warm_up
-from ..providers.model import Model
-from ..providers.run import Run
-from .frames import Channel, Done, Failure, ToWorker, Waiting, Warm, Work
+from ..providers.media.connector import RequestMedia
+from ..providers.render.model import Model
+from ..providers.render.run import Run
+from ..providers.render.start_up import warm_up
+from .audit import Answered, Auditor
+from .frames import Channel, Done, Failure, Kind, ToWorker, Waiting, Warm, Work
 from .handlers import Handlers
 
-log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 300
 
 
@@ -36,13 +36,16 @@ class _Worker:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._handlers = Handlers(model)
+        self._auditor = Auditor(model, self._handlers)
+        self._kept: Answered | None = None
+        self._logged_faults: set[tuple[str, str, int]] = set()
         self._tasks: dict[int, tuple[asyncio.Task[None], _Waits]] = {}
         self._closed = asyncio.Event()
         self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
         signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
-        await warm_up(self._model, set(FAST_PATHS) - set(self._model.info.paths_off))
+        await warm_up(self._model)
         signal.alarm(0)
         gc.collect()
         gc.freeze()
@@ -62,25 +65,44 @@ class _Worker:
 
     async def _do(self, job: Work, body: bytes, waits: "_Waits") -> None:
         start = perf_counter()
-        run = Run(self._model.settings.limits, job.paths, waiting=waits)
+        run = Run(job.paths, RequestMedia(self._model.settings.limits, waits))
         done, reply = Done(job.id, run.report), b""
         try:
-            if job.audit:
-                done.at_fault = await self._handlers.audit(job, body, run)
+            if job.kind is Kind.AUDIT:
+                await self._audit(done, job, waits)
             else:
-                reply = await self._handlers.answer(job, body, run)
+                reply = await self._answer(job, body, run)
         except RequestError as error:
             done.failure = Failure.of(error)
         except asyncio.CancelledError:
             pass  # The front has dropped the job, and waits only for its `Done`.
         except BaseException as error:  # A panic in Rust is no `Exception`.
-            # Without the exception's own message, which may quote the prompt.
-            where = "".join(traceback.format_tb(error.__traceback__))
-            log.error("A job failed with %s at\n%s", type(error).__name__, where)
-            done.failure = Failure.of(RequestError("A worker failed.", None, Reason.INTERNAL))
+            done.failure = Failure.of(internal_error(error, job.call_id))
+        seconds = run.report.seconds["worker"] = perf_counter() - start
+        if job.keep_for_audit:
+            outcome = done.failure.reason if done.failure else reply
+            self._kept = Answered(job, body, run.media, outcome, time() - seconds)
         del self._tasks[job.id]
-        run.report.seconds["worker"] = perf_counter() - start
         self._channel.send(done, reply)
+
+    async def _answer(self, job: Work, body: bytes, run: Run) -> bytes:
+        reply = await self._handlers.answer(job, body, run)
+        for path, error in run.faults:
+            run.stepped_aside(path, "error")
+            # One that every request meets would flood the log. The metric goes on counting.
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+            if (place := (path, frame.f_code.co_filename, line)) not in self._logged_faults:
+                self._logged_faults.add(place)
+                message = f"Fast path {path} failed, and stock vLLM answered. Please report this"
+                log_fault(message, error, job.call_id)
+        return reply
+
+    async def _audit(self, done: Done, job: Work, waits: "_Waits") -> None:
+        kept, self._kept = self._kept, None
+        if kept and kept.job.id == job.audit_of:
+            kept.media.downloads.waiting = waits
+            verdict = await self._auditor.audit(kept)
+            done.audit_result, done.paths_at_fault = verdict.result, verdict.paths_at_fault
 
 
 class _Waits:

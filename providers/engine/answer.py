@@ -1,9 +1,9 @@
 """One request's way through the engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing
 from time import monotonic
 from uuid import uuid4
 
@@ -15,7 +15,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from ...core.errors import Reason, RequestError
 from ...core.generation import Delta, GenerationRequest, Usage
-from .. import refusals
+from ..upstream.refusals import blaming_the_request
 from .choices import ChoiceParser
 from .model import EngineModel
 from .settings import sampling_params
@@ -41,7 +41,7 @@ class Answer:
             message = f"There is no model or adapter {request.model!r} here. There are: {names}."
             raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
         self._adapter = adapters.get(request.model)
-        with _refusing():
+        with blaming_the_request():
             renderer = model.serving.online_renderer.renderer
             renderer.validate_token_ids(request.token_ids, parameter="prompt.token_ids")
             validate_cache_salt(request.cache_salt)
@@ -70,17 +70,17 @@ class Answer:
             reasoning_parser_kwargs=request.reasoning_parser_kwargs,
         )
         try:
-            with _refusing():
-                async with aclosing(outputs):
-                    async for result in outputs:
-                        self._add(result)
-                        if finished := result.finished:
-                            yield self._take(), True
-                        elif self._aborted:  # It came before the engine knew of the request.
-                            await self.abort()
-                        elif not request.whole and self._longest() >= size:
-                            size = next(sizes)
-                            yield self._take(), False
+            async with aclosing(outputs):
+                # What a parser raises from here on is no fault of the request, which was accepted.
+                while result := await _next_output(outputs):
+                    self._add(result)
+                    if finished := result.finished:
+                        yield self._take(), True
+                    elif self._aborted:  # It came before the engine knew of the request.
+                        await self.abort()
+                    elif not request.whole and self._longest() >= size:
+                        size = next(sizes)
+                        yield self._take(), False
         finally:
             if not finished and not engine.errored:
                 # vLLM does this itself, except when it is cancelled while adding the request.
@@ -109,14 +109,11 @@ class Answer:
         return [delta for delta in deltas if delta.token_ids or delta.text or delta.finish_reason]
 
 
-@contextmanager
-def _refusing() -> Iterator[None]:
-    try:
-        yield
-    except EngineDeadError:
-        raise RequestError("The engine has died.", None, Reason.ENGINE_FAILED) from None
-    except EngineGenerateError as error:  # It wraps whatever went wrong in adding the request.
-        cause = error.__cause__
-        raise refusals.from_exception(cause if isinstance(cause, Exception) else error) from error
-    except Exception as error:
-        raise refusals.from_exception(error) from error
+async def _next_output(outputs: AsyncGenerator[RequestOutput]) -> RequestOutput | None:
+    with blaming_the_request():
+        try:
+            return await anext(outputs, None)
+        except EngineDeadError:
+            raise RequestError("The engine has died.", None, Reason.ENGINE_FAILED) from None
+        except EngineGenerateError as error:  # It wraps whatever went wrong in adding the request.
+            raise (error.__cause__ or error) from None

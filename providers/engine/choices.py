@@ -8,6 +8,7 @@ from vllm.outputs import CompletionOutput
 from vllm.renderers.online_derenderer import OnlineDerenderer
 
 from ...core.generation import Delta, GenerationRequest, ToolCallDelta
+from ..upstream.generation import parse_whole_answer
 
 
 class ChoiceParser:
@@ -55,15 +56,13 @@ class ChoiceParser:
 
     def _parse_whole(self, delta: Delta) -> None:
         assert self._chat
-        message, _ = self._parsers._parse_and_assemble(
-            self._parsers.renderer.tokenizer,
+        message = parse_whole_answer(
+            self._parsers,
+            self._chat,
+            self._prompt,
+            self._earlier_calls,
             delta.text,
             delta.token_ids,
-            self._chat,
-            self._chat.chat_template_kwargs,
-            self._prompt,
-            "assistant",
-            self._earlier_calls,
         )
         self._add_message(message)
         delta.finish_reason = resolve_finish_reason(

@@ -1,22 +1,19 @@
 """Turns a prompt's features into the engine's image inputs, from tensors or from files."""
 
-from typing import Any
-
 import torch
 from cachetools import LRUCache
 from PIL import Image
 from vllm.entrypoints.generate.base.protocol import validate_request_mm_kwargs
 from vllm.inputs import mm_input
 from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
-from vllm.multimodal.media import MediaConnector, MediaDecodedBudget
 from vllm.multimodal.media.connector import merge_media_io_kwargs
-from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.renderers import BaseRenderer
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest, ImageInput
 from ...core.requests import Json
+from ..upstream.generation import find_image_spans, image_loader, process_images
 from .tensor_rules import TensorRules
 
 _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
@@ -33,7 +30,7 @@ class Images:
         self._placeholder_ids: set[int] = set()
         samples = []
         for size in _SAMPLE_SIZES:
-            result = self._process([Image.new("RGB", size)], {}, {}, cache=None)
+            result = process_images(renderer, [Image.new("RGB", size)], {}, {}, cached=False)
             content = result.prompt_updates["image"][0][0].content
             ids = torch.tensor(content.full)
             embedded = ids[content.is_embed(content.full)] if content.is_embed else ids
@@ -94,15 +91,15 @@ class Images:
         )
         defaults = self._renderer.model_config.multimodal_config.media_io_kwargs
         media_options = merge_media_io_kwargs(defaults, request.media_io_kwargs) or {}
-        loader = MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
-        result = self._process(
+        loader = image_loader(media_options)
+        result = process_images(
+            self._renderer,
             [loader.load_bytes(image.source) for image in request.images],
             request.mm_processor_kwargs,
             media_options,
-            self._renderer._mm_processor_only_cache,
+            cached=True,
         )
-        found = self._processor._find_mm_placeholders(request.token_ids, result.prompt_updates)
-        spans = [placeholder.to_range() for placeholder in found.get("image", ())]
+        spans = find_image_spans(self._renderer, request.token_ids, result)
         for index, image in enumerate(request.images):
             # A hash made from the caller's own ID says nothing of the bytes.
             if image.hash != result.hashes["image"][index] and not image.hash.startswith("uuid:"):
@@ -110,16 +107,6 @@ class Images:
             if index >= len(spans) or spans[index] != _range(image):
                 raise image.error("has a span that is not that of its source")
         return list(result.kwargs["image"])
-
-    def _process(self, images: list[Any], options: Json, media_options: Json, cache: Any) -> Any:
-        inputs = ProcessorInputs(
-            [],  # The prompt's placeholders are already expanded.
-            self._processor.info.parse_mm_data({"image": images}),
-            hf_processor_mm_kwargs=options,
-            media_io_kwargs=media_options,
-            cache=cache,
-        )
-        return self._processor._cached_apply_hf_processor(inputs, TimingContext(enabled=False))
 
 
 def _range(image: ImageInput) -> PlaceholderRange:

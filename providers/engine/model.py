@@ -12,9 +12,9 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...core.errors import FatalError
 from ...core.settings import GenerationSettings
-from .. import stock
-from ..describe import describe
-from ..flags import parse_flags
+from ..loading import stock
+from ..loading.describe import describe
+from ..loading.flags import parse_flags
 from .images import Images
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class EngineModel:
             flags.enforce_eager = True
             if flags.dtype == "auto":
                 flags.dtype = "float32"  # Most CPUs only emulate the 16-bit types.
-            stock.inspect_models_here()
+            stock.skip_model_inspection()
 
         begin("loading the configuration")
         self._flags = flags

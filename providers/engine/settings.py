@@ -2,26 +2,24 @@
 
 import msgspec
 from pydantic import TypeAdapter
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
+from ..upstream.generation import DEFAULTED_SAMPLING_KEYS
 from .model import EngineModel
 
 _validate = TypeAdapter(SamplingParams).validate_python
+_validate_ids = TypeAdapter(list[int], config={"title": "stop_token_ids"}).validate_python
 # A sidecar fills these in from its own defaults, which must give way to this server's.
-_DEFAULTED = {
-    *ChatCompletionRequest._DEFAULT_SAMPLING_PARAMS,
-    *("max_tokens", "stop_token_ids", "skip_special_tokens"),
-}
+_DEFAULTED = DEFAULTED_SAMPLING_KEYS | {"max_tokens", "stop_token_ids", "skip_special_tokens"}
 
 
 def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingParams:
     # vLLM has already laid --override-generation-config over the model's own.
     defaults = model.serving.default_sampling_params
-    unset = _DEFAULTED.difference(request.set_by_client)
+    unset = set(_DEFAULTED).difference(request.set_by_client)
     if request.rendered_sampling.get("skip_special_tokens") is False:
         unset.discard("skip_special_tokens")  # A parser needs its tags, whoever asked.
     values = {key: value for key, value in request.rendered_sampling.items() if key not in unset}
@@ -40,7 +38,7 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
         defaults,
         model.serving.override_max_tokens,
     )
-    stops = [*(values.get("stop_token_ids") or ()), *defaults.get("stop_token_ids", ())]
+    stops = _validate_ids(values.get("stop_token_ids") or []) + defaults.get("stop_token_ids", [])
     values["stop_token_ids"] = list(dict.fromkeys(stops))
     values["output_kind"] = RequestOutputKind.DELTA
     values["detokenize"] = True
@@ -50,7 +48,10 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
         raise RequestError("logit_bias must be from -100 to 100.", "sampling.logit_bias")
     if params.n > (most := model.config.scheduler_config.max_num_seqs):
         raise RequestError(f"n is {params.n}, and --max-num-seqs is {most}.", "sampling.n")
-    msgspec.msgpack.encode(params)  # An integer that it cannot carry would fail on the way in.
+    try:
+        msgspec.msgpack.encode(params)  # As vLLM does on the way into the engine.
+    except OverflowError:
+        raise RequestError("A sampling value does not fit 64 bits.", "sampling") from None
     return params
 
 

@@ -1,1 +1,0 @@
-"""The fast paths. Each gives the exact answer of the stock path, or steps aside."""

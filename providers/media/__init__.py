@@ -1,0 +1,1 @@
+"""How a request's media gets to vLLM: the connector, downloads and image headers."""

@@ -1,0 +1,1 @@
+"""From a request to its prompts. `pipeline.py` calls the stages, which have a file each."""

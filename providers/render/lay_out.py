@@ -1,0 +1,46 @@
+"""The layout stage: expands each media item's placeholder, and finds its span and hash."""
+
+from time import perf_counter, time
+from typing import TYPE_CHECKING
+
+from vllm.renderers import BaseRenderer
+from vllm.renderers.inputs.preprocess import extract_target_prompt
+
+from ...core.packed_ids import as_list
+from ...core.requests import Json, Payload
+from ..media.connector import ImageReader
+from ..upstream.paused_call import PromptSpec
+from .run import Run
+
+if TYPE_CHECKING:
+    from .fast.image_layout import ImageLayout
+
+
+class LayoutStage:
+    def __init__(self, renderer: BaseRenderer, fast: "ImageLayout | None") -> None:
+        self._renderer, self._fast = renderer, fast
+
+    def image_reader(self, run: Run) -> ImageReader | None:
+        """The fast form needs only the images' headers, so they must not be decoded before it."""
+        return self._fast.header_reader if self._fast and "image_layout" in run.paths else None
+
+    def lay_out(self, prompt: Json, spec: PromptSpec, payload: Payload, run: Run) -> Json:
+        """Gives vLLM's input for an engine."""
+        extract_target_prompt(self._renderer.model_config, prompt).update(spec.extras)
+        if not prompt.get("multi_modal_data"):
+            return self._stock(prompt, spec)
+        start, engine_input = perf_counter(), None
+        prompt["prompt_token_ids"] = as_list(prompt["prompt_token_ids"])
+        if self._fast:
+            arguments = prompt, spec.tokenize_params, payload, run.report
+            engine_input = run.attempt("image_layout", self._fast.lay_out, *arguments)
+            if engine_input is None:
+                prompt = self._fast.with_pixels(prompt)
+        engine_input = engine_input or self._stock(prompt, spec)
+        run.report.seconds["media"] = perf_counter() - start
+        return engine_input
+
+    def _stock(self, prompt: Json, spec: PromptSpec) -> Json:
+        return self._renderer.process_for_engine(
+            prompt, time(), skip_mm_cache=True, tok_params=spec.tokenize_params
+        )

@@ -1,0 +1,91 @@
+"""A loaded model: its stock renderer, and the pipeline that is built around it."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.renderers import BaseRenderer
+
+from ...core.fast_paths import FAST_PATHS
+from ...core.settings import RenderSettings
+from ..loading import stock
+from ..loading.describe import describe
+from ..loading.flags import parse_render_flags
+from ..loading.optional import if_possible
+from .fast_forms import FastForms
+from .pipeline import Pipeline
+from .read import Reader
+
+if TYPE_CHECKING:
+    from .stages import Stages
+    from .text import TextCodec
+
+
+class Model:
+    def __init__(self, settings: RenderSettings, begin: Callable[[str], None]) -> None:
+        """Loads the model, and tells `begin` of each step. Starts no thread, so may be forked."""
+        self.settings = settings
+        begin("reading vLLM's flags")
+        flags = parse_render_flags(settings.vllm_args)
+
+        begin("loading the configuration")
+        config = stock.load_config(flags, settings.cache_bytes("tensors"))
+        hash_model = settings.hash_model or config.model_config.model
+
+        begin("loading the tokenizer, template and processor")
+        load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
+        self.stock = stock.build_serving(flags, load(config, flags, hash_model))
+        self.info = describe(self.stock, hash_model)
+
+        if settings.fast_paths:
+            begin("building the fast paths")
+        self.fast = FastForms(self.stock.online_renderer, settings)
+        self.reader = Reader(self.stock, settings, self.fast.messages)
+        stages = self.fast.build("inline", self._stages)
+        self.pipeline = Pipeline(self.stock, self.reader, stages)
+        self.info.paths_off = with_dependents(self.fast.off)
+        self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
+        envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
+
+    def _stages(self) -> "Stages":
+        from .stages import Stages
+
+        return Stages(self.stock, self.fast)
+
+    def _codec(self, flags: Namespace) -> "TextCodec":
+        from .text import TextCodec
+
+        return TextCodec(self.stock, self.fast.tokenizer, flags)
+
+
+def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:
+    """The other fast paths run inside `inline`, so they are off when it is."""
+    if "inline" not in paths_off:
+        return paths_off
+    return dict.fromkeys(FAST_PATHS, paths_off["inline"]) | paths_off
+
+
+def _load_as_it_is(config: VllmConfig, _flags: Namespace, hash_model: str) -> BaseRenderer:
+    return stock.load_renderer(config, hash_model)
+
+
+def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) -> BaseRenderer:
+    """Saves the threads and tokenizer copies that vLLM needs to render several requests at once."""
+
+    def few_copies() -> AbstractContextManager[None]:
+        from ..upstream import sharing
+
+        return sharing.few_copies(config.model_config, flags.chat_template)
+
+    def no_threads() -> None:
+        from ..upstream import sharing
+
+        sharing.run_without_threads(renderer)
+
+    with if_possible("sharing the tokenizer", few_copies) or nullcontext():
+        renderer = stock.load_renderer(config, hash_model)
+    if_possible("skipping vLLM's thread pools", no_threads)
+    return renderer

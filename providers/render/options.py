@@ -1,0 +1,50 @@
+"""The last stage: the fields of a result that vLLM's reply lacks, as the call's options ask."""
+
+from typing import Any
+
+from ...core.errors import RequestError
+from ...core.packed_ids import PackedIds
+from ...core.requests import RenderRequest
+from ...core.results import Rendered
+from ..upstream.refusals import blaming_the_request
+from .parsed import Parsed
+from .run import Run
+from .sampling import set_by_client
+
+
+class OptionalFields:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def add_fields(
+        self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
+    ) -> None:
+        body = parsed.body
+        for result in results:
+            result.model, result.cache_salt = body.model, body.cache_salt
+            if request.want_text:
+                result.text = self._text(result)
+            if request.want_generation:
+                result.set_by_client = set_by_client(body)
+            if result.features and parsed.payload == "metadata":
+                result.features["kwargs_data"] = None  # See `mm_payload_for`.
+            if result.features and parsed.payload == "source":
+                _add_sources(result, body, run.media.image_files)
+
+    def _text(self, result: Rendered) -> str:
+        with blaming_the_request():  # The IDs may be the client's own.
+            return self._tokenizer.decode(PackedIds(result.token_ids)[:], skip_special_tokens=False)
+
+
+def _add_sources(result: Rendered, body: Any, image_files: list[bytes]) -> None:
+    assert result.features
+    hashes = result.features["mm_hashes"]
+    if list(hashes) != ["image"] or len(hashes["image"]) != len(image_files):
+        raise RequestError(
+            "MEDIA_PAYLOAD_SOURCE is for images that come with a URL or bytes. "
+            "Ask for MEDIA_PAYLOAD_TENSORS.",
+            "options.media_payload",
+        )
+    result.sources = image_files
+    result.mm_processor_kwargs = vars(body).get("mm_processor_kwargs")
+    result.media_io_kwargs = vars(body).get("media_io_kwargs")

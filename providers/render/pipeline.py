@@ -1,0 +1,78 @@
+"""Renders a request: stage by stage with the fast paths, or else with stock vLLM as a whole."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.exceptions import VLLMClientError
+
+from ...core.errors import RequestError
+from ...core.fast_paths import StepAside
+from ...core.requests import RenderRequest
+from ...core.results import Rendered
+from ..upstream.refusals import blaming_the_request, from_exception
+from ..upstream.serving import render_whole
+from .block_hashes import BlockHasher
+from .options import OptionalFields
+from .read import Reader
+from .run import Run
+
+if TYPE_CHECKING:
+    from .stages import Stages
+
+
+class Pipeline:
+    def __init__(self, stock: ServingRender, reader: Reader, stages: "Stages | None") -> None:
+        self._stock, self._reader, self._stages = stock, reader, stages
+        self._hasher = BlockHasher(stock.models.lora_requests)
+        self._options = OptionalFields(stock.online_renderer.renderer.tokenizer)
+
+    async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
+        """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
+        results = await self._try_stages(request, run) or await self._run_stock(request, run)
+        run.report.tokens += sum(len(result.token_ids) for result in results) // 4
+        return results
+
+    async def _run_stages(
+        self, stages: "Stages", request: RenderRequest, run: Run
+    ) -> list[Rendered]:
+        run.media.begin_render(request.attachments, stages.layout.image_reader(run))
+        parsed = await self._reader.read(request, run)
+        call = stages.replier.begin(request, parsed, run)
+        laid_out = []
+        if spec := await call.until_prompt_is_needed():
+            conversation = await stages.converser.converse(spec, parsed, run)
+            for text in await stages.templater.apply(spec, conversation, parsed, run):
+                tokens = stages.tokenizer.tokenize(text, spec.tokenize_params, run)
+                laid_out.append(stages.layout.lay_out(tokens, spec, parsed.payload, run))
+        results = await call.finish(laid_out)
+        self._hasher.add_hashes(results, request, parsed)
+        self._options.add_fields(results, request, parsed, run)
+        return results
+
+    async def _run_stock(self, request: RenderRequest, run: Run) -> list[Rendered]:
+        run.media.begin_render(request.attachments, None)
+        parsed = await self._reader.read(request, replace(run, paths=frozenset()))
+        with blaming_the_request():
+            results = await render_whole(self._stock, request, parsed.body)
+        self._hasher.add_hashes(results, request, parsed)
+        self._options.add_fields(results, request, parsed, run)
+        return results
+
+    async def _try_stages(self, request: RenderRequest, run: Run) -> list[Rendered] | None:
+        if not (self._stages and "inline" in run.paths):
+            return None
+        used_before = len(run.report.fast_paths)  # A batch's requests share one report.
+        run.used("inline")
+        try:
+            return await self._run_stages(self._stages, request, run)
+        except RequestError:
+            raise
+        except VLLMClientError as error:
+            raise from_exception(error) from error
+        except StepAside as reason:  # The one stage that cannot step aside alone.
+            run.stepped_aside("reply", str(reason))
+        except Exception as error:  # If the request is to blame, the stock path will raise too.
+            run.faults.append(("inline", error))
+        del run.report.fast_paths[used_before:]
+        return None

@@ -1,0 +1,72 @@
+"""The read stage: from a request's bytes to vLLM's request model."""
+
+from functools import partial
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+from pydantic import ValidationError
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.utils.mistral import is_mistral_tokenizer
+
+from ...core.json_text import read_body
+from ...core.requests import Json, RenderRequest
+from ...core.settings import RenderSettings
+from ..media.urls import embed_media, needs_fetching
+from ..upstream.refusals import blaming_the_request, from_validation
+from ..upstream.serving import REQUEST_MODELS, mm_payload_for
+from .parsed import Parsed
+from .run import Run
+
+if TYPE_CHECKING:
+    from .fast.known_messages import KnownMessages
+
+
+class Reader:
+    def __init__(
+        self, stock: ServingRender, settings: RenderSettings, fast: "KnownMessages | None"
+    ) -> None:
+        self._settings, self._fast = settings, fast
+        renderer = stock.online_renderer.renderer
+        self._config = renderer.model_config
+        self._tokenizer_reads_urls = bool(
+            is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor
+        )
+
+    async def read(self, request: RenderRequest, run: Run) -> Parsed:
+        start, parsed = perf_counter(), None
+        if self._fast and request.api == "chat" and isinstance(request.body, bytes):
+            validate = partial(self._validate, request)
+            parsed = run.attempt("history", self._fast.read, request.body, validate, run)
+        if parsed is None:
+            body = self.plain_body(request)
+            may_wait = needs_fetching(body, run.media)
+            if self._tokenizer_reads_urls:
+                with blaming_the_request():
+                    await embed_media(body, self._config, self._settings.limits)
+            parsed = self._validate(request, body, may_wait)
+        run.report.seconds["parse"] = perf_counter() - start
+        return parsed
+
+    def plain_body(self, request: RenderRequest) -> Json:
+        if isinstance(request.body, bytes):
+            return read_body(request.body, self._settings.limits)
+        return request.body()
+
+    def _validate(self, request: RenderRequest, body: Json, may_wait: bool = False) -> Parsed:
+        """Lays the call's own options over the body first."""
+        if request.model:
+            body["model"] = request.model
+        if request.request_id is not None and request.api in ("chat", "completion"):
+            body["request_id"] = request.request_id
+        payload = request.payload
+        # `return_mm_kwargs` is vLLM's older name for the same choice.
+        if not payload and "mm_payload" not in body and body.get("return_mm_kwargs") is None:
+            payload = self._settings.default_mm_payload
+        if payload:
+            body["mm_payload"] = mm_payload_for(payload)
+        with blaming_the_request():
+            try:
+                validated = REQUEST_MODELS[request.api].model_validate(body, from_attributes=True)
+            except ValidationError as error:
+                raise from_validation(error) from None
+        return Parsed(validated, payload or validated.mm_payload, may_wait)

@@ -1,0 +1,27 @@
+"""The reply stage: vLLM's checks of a request, and its sampling settings beside the prompt.
+
+vLLM does the first before it renders and the second after, so this stage surrounds the others.
+"""
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+
+from ...core.requests import RenderRequest
+from ...core.results import Rendered
+from ..upstream.paused_call import PausedCall, pausing
+from ..upstream.serving import render_whole
+from .fast_forms import DirectReply
+from .parsed import Parsed
+from .run import Run
+
+
+class Replier:
+    def __init__(self, stock: ServingRender, fast: DirectReply | None) -> None:
+        self._serving, self._fast = pausing(stock), fast
+
+    def begin(self, request: RenderRequest, parsed: Parsed, run: Run) -> PausedCall[list[Rendered]]:
+        if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):
+            if not parsed.body.use_beam_search:
+                run.used("reply")
+                return PausedCall(self._fast(self._serving, parsed.body, request.want_generation))
+            run.stepped_aside("reply", "request")
+        return PausedCall(render_whole(self._serving, request, parsed.body))

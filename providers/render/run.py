@@ -1,0 +1,47 @@
+"""What one render may use, and the record of how it went."""
+
+from collections.abc import Callable, Set
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ...core.errors import RequestError
+from ...core.fast_paths import StepAside
+from ...core.results import Report
+from ..media.connector import RequestMedia
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    paths: Set[str]
+    """The fast paths that may be used."""
+    media: RequestMedia
+    report: Report = field(default_factory=Report)
+    faults: list[tuple[str, Exception]] = field(default_factory=list)
+    """Each fast path that raised, with its exception. It is at fault if the request renders."""
+
+    def attempt(self, path: str, fast_form: Callable[..., T | None], *arguments: Any) -> T | None:
+        """The fast form's answer, or None if the stock form has to give it."""
+        if path not in self.paths:
+            return None
+        try:
+            answer = fast_form(*arguments)
+        except StepAside as reason:
+            self.stepped_aside(path, str(reason))
+        except RequestError:
+            raise
+        except Exception as error:  # If the request is to blame, the stock form will raise too.
+            self.faults.append((path, error))
+        else:
+            if answer is not None:
+                self.used(path)
+            return answer
+        return None
+
+    def used(self, path: str) -> None:
+        if path not in self.report.fast_paths:
+            self.report.fast_paths.append(path)
+
+    def stepped_aside(self, path: str, reason: str) -> None:
+        self.report.fallbacks.append((path, reason))

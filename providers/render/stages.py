@@ -1,0 +1,20 @@
+"""The stages that take the place of vLLM's renderer while the `inline` fast path is on."""
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+
+from .converse import Converser
+from .fast_forms import FastForms
+from .lay_out import LayoutStage
+from .reply import Replier
+from .template import Templater
+from .tokenize import Tokenizer
+
+
+class Stages:
+    def __init__(self, stock: ServingRender, fast: FastForms) -> None:
+        renderer = stock.online_renderer.renderer
+        self.converser = Converser(renderer, fast.turns)
+        self.templater = Templater(renderer, fast.template)
+        self.tokenizer = Tokenizer(renderer, fast.tokenizer)
+        self.layout = LayoutStage(renderer, fast.layout)
+        self.replier = Replier(stock, fast.reply)

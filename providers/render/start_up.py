@@ -1,0 +1,98 @@
+"""Before the first request: checks the fast paths on the model at hand, and warms a worker up."""
+
+import logging
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import replace
+from time import time
+
+from PIL import Image
+
+from ...core.errors import RequestError, explain
+from ...core.fast_paths import FAST_PATHS
+from ...core.requests import RenderRequest
+from ..media.connector import RequestMedia
+from .check import Answer, judge
+from .model import Model, with_dependents
+from .run import Run
+from .samples import image_checks, text_checks
+
+log = logging.getLogger(__name__)
+
+
+async def check_fast_paths(model: Model) -> dict[str, str]:
+    """The fast paths that must be off on this model, each with its reason."""
+    check = _Check(model)
+    tokenizer = model.stock.online_renderer.renderer.tokenizer
+    added_tokens = [] if "tokenizer" in check.off else list(tokenizer.get_added_vocab())
+    for request in text_checks(added_tokens):
+        await check.compare(request)
+    if "image" in model.info.modalities:
+        await _check_images(model, check)
+    return with_dependents(check.off)
+
+
+async def warm_up(model: Model) -> None:
+    """Pays for first-use imports and compilation. A model may refuse any of these requests."""
+    paths = set(FAST_PATHS).difference(model.info.paths_off)
+    requests = text_checks([])
+    if "image" in model.info.modalities:
+        Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
+        requests += image_checks(False, 1) + image_checks(False, 1, "tensors")
+    for request in requests:
+        with suppress(RequestError):
+            await model.pipeline.render(request, Run(paths, RequestMedia(model.settings.limits)))
+
+
+class _Check:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.off = dict(model.info.paths_off)
+
+    async def compare(self, request: RenderRequest) -> Run | None:
+        """Switches off the paths that get this request wrong. Gives its run, unless refused."""
+        if "inline" in self.off:
+            return None
+        request = replace(request, request_id="check")
+        runs: list[Run] = []
+
+        async def render(paths: Set[str]) -> object:
+            runs.append(run := Run(paths, RequestMedia(self._model.settings.limits)))
+            try:
+                # A path that raises still gives the right answer, by stepping aside every time.
+                return await self._model.pipeline.render(request, run), bool(run.faults)
+            except RequestError as error:
+                run.faults.clear()
+                return error.status
+
+        paths, began_at = set(FAST_PATHS).difference(self.off), time()
+        outcome = await render(paths)
+        for path in (await judge(Answer(outcome, paths, began_at), render)).paths_at_fault:
+            self.off[path] = _reason(path, runs)
+        return None if isinstance(outcome, int) else runs[0]
+
+
+async def _check_images(model: Model, check: _Check) -> None:
+    layout, media = model.fast.layout, model.stock.model_config.multimodal_config
+    thorough = bool(layout and (not layout.family.tested or media.mm_processor_kwargs))
+    most = model.stock.online_renderer.renderer.mm_processor.info.allowed_mm_limits["image"]
+    rendered = 0
+    for request in image_checks(thorough, most):
+        if run := await check.compare(request):
+            rendered += 1
+            if "image_layout" not in run.report.fast_paths:
+                check.off.setdefault("image_layout", "this model's layout needs its processor")
+            if "image_layout" in check.off:
+                return
+    if rendered < (2 if thorough else 1):
+        check.off.setdefault("image_layout", "the start-up check could not render its images")
+
+
+def _reason(path: str, runs: list[Run]) -> str:
+    """A fault outside any one stage's fast form is recorded under `inline`."""
+    for run in runs:
+        for at, error in run.faults if path in run.paths else ():
+            if at in (path, "inline"):
+                log.debug("Fast path %s raised in the start-up check", path, exc_info=error)
+                return f"it raised in the start-up check ({explain(error)})"
+    return "it differed from the stock path in the start-up check"

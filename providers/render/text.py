@@ -1,0 +1,76 @@
+"""Plain tokenizing and detokenizing, as on vLLM's `/tokenize` and `/detokenize`."""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest, TokenizeCompletionRequest
+from vllm.tokenizers.detokenizer_utils import detokenize_incrementally
+
+from ...core.errors import Reason, RequestError
+from ...core.packed_ids import pack
+from ..upstream.refusals import blaming_the_request
+from ..upstream.serving import check_model_name
+from ..upstream.tokenize_limit import tokenize_limit, within_limit
+from .run import Run
+from .tokenize import Tokenizer
+
+if TYPE_CHECKING:
+    from .fast.tokenizer import FastTokenizer
+
+
+class TextCodec:
+    def __init__(
+        self, stock: ServingRender, fast: "FastTokenizer | None", flags: Namespace
+    ) -> None:
+        renderer = stock.online_renderer.renderer
+        self._stock, self._config = stock, stock.model_config
+        self._tokenizer, self._stage = renderer.tokenizer, Tokenizer(renderer, fast)
+        self._max_tokens = tokenize_limit(flags, self._config.max_model_len)
+        self._max_id = max(self._tokenizer.max_token_id, self._config.get_vocab_size() - 1)
+
+    async def tokenize(self, model: str, text: str, add_special_tokens: bool, run: Run) -> bytes:
+        request = TokenizeCompletionRequest(
+            model=model, prompt=text, add_special_tokens=add_special_tokens
+        )
+        await check_model_name(self._stock, request)
+        params = within_limit(request.build_tok_params(self._config), self._max_tokens)
+        with blaming_the_request():
+            ids = self._stage.tokenize({"prompt": text}, params, run)["prompt_token_ids"]
+        run.report.tokens = len(ids)
+        return pack(ids)
+
+    async def check_ids(self, model: str, ids: list[int]) -> None:
+        await check_model_name(self._stock, DetokenizeRequest(model=model, tokens=[]))
+        if self._max_tokens and len(ids) > self._max_tokens:
+            raise RequestError(
+                f"token_ids has {len(ids)} entries, and the limit is {self._max_tokens}. "
+                "Send fewer, or raise --max-tokenize-tokens.",
+                "token_ids",
+                Reason.LIMIT_EXCEEDED,
+            )
+        if ids and max(ids) > self._max_id:
+            raise RequestError(
+                f"token_ids holds {max(ids)}, and the vocabulary ends at {self._max_id}.",
+                "token_ids",
+            )
+
+    def decode(self, ids: list[int]) -> str:
+        with blaming_the_request():
+            return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """The text that each token adds."""
+        pieces: list[str] = []
+        tokens: list[str] = []
+        offsets = [0, 0]
+        for token_id in ids:
+            new, piece, *offsets = detokenize_incrementally(
+                self._tokenizer, [token_id], tokens, *offsets
+            )
+            tokens += new
+            if len(tokens) - offsets[1] > 16:  # Bytes that make no character would pile up.
+                piece = self.decode(ids[len(tokens) - 17 : len(tokens)])
+                offsets = [len(tokens), len(tokens)]
+            pieces.append(piece)
+        return pieces

@@ -1,0 +1,55 @@
+"""An engine's hashing of a request's blocks, outside an engine."""
+
+from types import SimpleNamespace
+
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.request import Request
+
+from ...core.packed_ids import PackedIds
+from ...core.requests import BlockHashing
+from ...core.results import Rendered, in_prompt_order
+
+_media_identifier = InputProcessor._get_mm_identifier
+
+
+def hash_blocks(
+    prompt: Rendered, how: BlockHashing, adapter: LoRARequest | None, cache_salt: str | None
+) -> list[bytes]:
+    """Raises `ImportError` if the algorithm's package is missing."""
+    function = get_hash_fn_by_name(how.algorithm)
+    init_none_hash(function)
+    return Request(
+        "",
+        PackedIds(prompt.token_ids)[:],
+        SamplingParams(),
+        None,
+        mm_features=_media(prompt, how, adapter),
+        lora_request=adapter,
+        cache_salt=cache_salt,
+        block_hasher=get_request_block_hasher(how.block_size, function, how.lookahead_tokens),
+    ).block_hashes
+
+
+def _media(
+    prompt: Rendered, how: BlockHashing, adapter: LoRARequest | None
+) -> list[MultiModalFeatureSpec]:
+    if not prompt.features:
+        return []
+    # An `InputProcessor` needs an engine's whole configuration, and this method reads one setting.
+    input_processor = SimpleNamespace(
+        lora_config=SimpleNamespace(enable_tower_connector_lora=how.tower_lora)
+    )
+    media = []
+    for modality, index, span in in_prompt_order(prompt.features):
+        # The default algorithm pickles, which writes a repeated object differently. In the
+        # engine each hash is a string of its own, decoded from a message.
+        item_hash = prompt.features["mm_hashes"][modality][index].encode().decode()
+        identifier = _media_identifier(input_processor, item_hash, adapter)
+        place = PlaceholderRange(span["offset"], span["length"])
+        media.append(MultiModalFeatureSpec(None, modality, identifier, place))
+    return media

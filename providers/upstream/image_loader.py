@@ -1,0 +1,41 @@
+"""What `ImageMediaIO.load_bytes` would make of a sound file, found without its pixels."""
+
+from PIL import Image
+from vllm.multimodal.image import normalize_image
+from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
+
+from ...core.fast_paths import StepAside
+from ...core.requests import Json
+from .pixelless_image import PixellessImage
+from .version import at_least
+
+_HAS_BACKENDS = at_least(0, 35)
+
+
+def load_without_pixels(opened: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
+    if loader.image_mode != "RGB" or (_HAS_BACKENDS and loader.image_backend != "pil"):
+        raise StepAside("options")
+    convert = loader._convert_image_mode
+    # Two pixels with the file's metadata go through vLLM's own steps. Whether they come out
+    # turned, converted or as an error is what would happen to the picture.
+    try:
+        probe = Image.new(opened.mode, (2, 1))
+        probe.info, probe._exif = opened.info, opened._exif
+        upright = normalize_image(probe)
+        converted = convert(upright)
+    except Exception:  # Pillow has no one kind of error for odd metadata.
+        raise StepAside("odd_file") from None
+    width, height = opened.size
+    size = (width, height) if upright.size == probe.size else (height, width)
+    return MediaWithBytes(
+        PixellessImage(size, loader), data, _hashed_settings(loader, converted is not upright)
+    )
+
+
+def _hashed_settings(loader: ImageMediaIO, converted: bool) -> Json | None:
+    """A colour conversion enters the image's hash."""
+    if _HAS_BACKENDS:
+        return loader._io_config(converted)
+    if not converted:
+        return None
+    return {"image_mode": loader.image_mode, "rgba_background_color": loader.rgba_background_color}

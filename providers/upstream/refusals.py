@@ -1,0 +1,110 @@
+"""Turns vLLM's exceptions and error replies into `RequestError`s."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import ValidationError
+from vllm.entrypoints.serve import create_error_response
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
+
+from ...core.errors import MALFORMED, Reason, RequestError
+from ...core.faults import causes
+from ...core.json_text import SURROGATE_MESSAGE
+
+_REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
+
+
+@contextmanager
+def blaming_the_request() -> Iterator[None]:
+    """Goes around code in which stock vLLM gets a client's input as it came.
+
+    What vLLM raises there becomes a refusal. What Tokenside's own code raises passes through.
+    """
+    try:
+        yield
+    except (RequestError, MemoryError):
+        raise
+    except Exception as error:
+        if any(map(_is_our_fault, causes(error))):
+            raise
+        raise from_exception(error) from error
+
+
+def unless_refused(result: Any) -> Any:
+    """vLLM's serving classes return some refusals, and raise others."""
+    if isinstance(result, ErrorResponse):
+        raise _from_reply(result)
+    return result
+
+
+def from_validation(error: ValidationError) -> RequestError:
+    """For a body that does not fit vLLM's schema."""
+    field, message = _likeliest(error)
+    first = error.errors(include_input=False)[0]["loc"]
+    return RequestError(
+        f"{field or 'body'}: {message}", clean_loc_for_param(("body", *first)), kind=MALFORMED
+    )
+
+
+def from_exception(error: Exception) -> RequestError:
+    """For an exception that is known to be vLLM's answer to the request."""
+    if isinstance(error, ValidationError):  # vLLM checks content parts only as it reads them.
+        field, message = _likeliest(error)
+        where = "messages: a list's entry" if error.title == "ValidatorIterator" else error.title
+        return RequestError(f"{where} {field}: {message}")
+    if isinstance(error, UnicodeEncodeError) or str(error).startswith("TextEncodeInput must be"):
+        return RequestError(SURROGATE_MESSAGE)
+    reply = create_error_response(error)
+    if reply.error.code != 500:
+        return _from_reply(reply)
+    return RequestError(
+        f"vLLM cannot render this request ({type(error).__name__}: {error}). "
+        "Check its fields against the OpenAI API.",
+        reason=Reason.UNRENDERABLE,
+    )
+
+
+def _is_our_fault(error: BaseException) -> bool:
+    """vLLM and Tokenside call each other, so the one that was running last raised it.
+
+    pydantic counts as vLLM, since it runs vLLM's models.
+    """
+    if isinstance(error, RequestError | ValidationError):
+        return False
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in ("tokenside", "vllm", "pydantic"):
+            return package == "tokenside"
+    return False
+
+
+def _from_reply(reply: ErrorResponse) -> RequestError:
+    error = reply.error
+    reason = _REASONS.get(error.code, Reason.INVALID_REQUEST)
+    # Tokenside sets that variable from its own flag.
+    message = error.message.replace("VLLM_MAX_IMAGE_PIXELS", "--max-image-pixels")
+    if message.startswith("At most") and "--limit" not in message:
+        message += " See --limit-mm-per-prompt."
+    return RequestError(message, error.param, reason, status=error.code, kind=error.type)
+
+
+def _likeliest(error: ValidationError) -> tuple[str, str]:
+    """pydantic reports a failure for each member of a union. Pick the member that fits best."""
+    problems = error.errors(include_input=False, include_url=False)[:100]
+    wrong_member = [
+        problem["loc"][:-1]
+        for problem in problems
+        if problem["type"] == "literal_error" and problem["loc"][-1:] in (("role",), ("type",))
+    ]
+    fitting = [
+        problem
+        for problem in problems
+        if not any(problem["loc"][: len(member)] == member for member in wrong_member)
+    ]
+    best = (fitting or problems)[0]
+    path = [part for part in best["loc"] if not str(part)[:1].isupper()]  # Drops class names.
+    return clean_loc_for_param(tuple(path)), best["msg"]

@@ -1,0 +1,149 @@
+"""In a worker: holds a reply that it has sent against what stock vLLM makes of the request."""
+
+from collections.abc import Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import pybase64
+
+from tokenside.v1 import render_pb2 as pb
+from tokenside.v1.prompt_pb2 import RenderedPrompt
+
+from ..core.errors import Reason, RequestError
+from ..core.requests import Json
+from ..providers.media.connector import RequestMedia
+from ..providers.media.image_files import is_damaged, pixel_count
+from ..providers.media.urls import has_uuids
+from ..providers.render.check import Answer, Verdict, judge
+from ..providers.render.model import Model
+from ..providers.render.run import Run
+from . import decode
+from .frames import Kind, Work
+from .handlers import GRPC_REPLIES, Handlers, audited_item
+
+# The fast paths lay out images that the stock path would need gigabytes to decode.
+_MAX_PIXELS = 100_000_000
+# These say nothing of the request, and may not come again.
+_PASSING_FAILURES = (Reason.MEDIA_FETCH_FAILED, Reason.OVERLOADED, Reason.BODY_TOO_LARGE)
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    job: Work
+    body: bytes
+    media: RequestMedia
+    """With the files that were downloaded for the answer."""
+    outcome: bytes | Reason
+    """The reply as it was sent, or why the request was refused."""
+    began_at: float
+
+
+class _CannotTell(Exception):
+    pass
+
+
+class Auditor:
+    def __init__(self, model: Model, handlers: Handlers) -> None:
+        self._model, self._handlers = model, handlers
+
+    async def audit(self, answered: Answered) -> Verdict:
+        try:
+            return await self._judge(_one_request(answered))
+        except _CannotTell:
+            return Verdict("unknown")
+
+    async def _judge(self, answered: Answered) -> Verdict:
+        job, image_files = answered.job, answered.media.image_files
+        if sum(map(pixel_count, image_files)) > _MAX_PIXELS:
+            raise _CannotTell
+
+        async def render(paths: Set[str]) -> object:
+            try:
+                reply = await self._handlers.answer(job, answered.body, Run(paths, answered.media))
+            except RequestError as error:
+                return _comparable(job.kind, error.reason)
+            return _comparable(job.kind, reply)
+
+        def may_differ() -> bool:
+            # A uuid's answer depends on what each path has seen under it before. Damage that only
+            # a full decode finds is the one difference that is allowed.
+            return self._has_uuids(answered) or any(map(is_damaged, image_files))
+
+        sent = _comparable(job.kind, answered.outcome)
+        return await judge(Answer(sent, job.paths, answered.began_at), render, may_differ)
+
+    def _has_uuids(self, answered: Answered) -> bool:
+        job, limits = answered.job, self._model.settings.limits
+        if job.kind is Kind.GRPC_TOKENIZE:
+            return False
+        try:
+            if job.kind is Kind.GRPC_BATCH:
+                item = pb.RenderBatchRequest.FromString(answered.body).items[0]
+                request = decode.from_batch_item(item, limits)
+            else:
+                request = decode.from_call(job, answered.body, limits)
+            return has_uuids(self._model.reader.plain_body(request))
+        except RequestError:
+            return False
+
+
+def _one_request(answered: Answered) -> Answered:
+    """Cuts a batch, and its reply, down to the item that is to be checked."""
+    if answered.job.kind is not Kind.GRPC_BATCH:
+        return answered
+    if not (isinstance(answered.outcome, bytes) and answered.outcome):
+        raise _CannotTell  # It was empty, or refused as a whole: nothing was rendered.
+    batch = pb.RenderBatchRequest.FromString(answered.body)
+    index = audited_item(answered.job, batch)
+    result = pb.RenderBatchResponse.FromString(answered.outcome).results[index]
+    return replace(
+        answered,
+        body=pb.RenderBatchRequest(items=[batch.items[index]]).SerializeToString(),
+        outcome=pb.RenderBatchResponse(results=[result]).SerializeToString(),
+    )
+
+
+def _comparable(kind: Kind, outcome: bytes | Reason) -> object:
+    """All of a reply but what differs between two right ones. Of a refusal, its code."""
+    if isinstance(outcome, Reason):
+        if outcome in _PASSING_FAILURES or outcome is Reason.INTERNAL:
+            raise _CannotTell
+        return outcome.code
+    if kind is Kind.GRPC_TOKENIZE:
+        return outcome
+    if kind in decode.HTTP_APIS:
+        reply = msgspec.json.decode(outcome)
+        return list(map(_comparable_json, reply if isinstance(reply, list) else [reply]))
+    if kind is Kind.GRPC_BATCH:
+        (result,) = pb.RenderBatchResponse.FromString(outcome).results
+        if result.HasField("error"):
+            return _comparable(kind, Reason[result.error.reason])
+        return list(map(_comparable_prompt, result.prompts))
+    reply = GRPC_REPLIES[kind].FromString(outcome)
+    prompts = reply.prompts if kind is Kind.GRPC_COMPLETION else [reply.prompt]
+    return list(map(_comparable_prompt, prompts))
+
+
+def _comparable_json(reply: Json) -> Json:
+    del reply["request_id"]  # Random, unless the client gave one.
+    for key in ("kwargs_data", "mm_metadata"):
+        for items in ((reply["features"] or {}).get(key) or {}).values():
+            items[:] = [_tensors(pybase64.b64decode(item or "")) for item in items]
+    return reply
+
+
+def _comparable_prompt(prompt: RenderedPrompt) -> object:
+    settings = msgspec.json.decode(prompt.generation.request_json or "{}")
+    settings.pop("request_id", None)
+    prompt.generation.ClearField("request_json")
+    tensors = [(_tensors(one.tensors), _tensors(one.metadata)) for one in prompt.features]
+    for feature in prompt.features:
+        feature.tensors = feature.metadata = b""
+    return prompt, settings, tensors
+
+
+def _tensors(serialized: bytes) -> dict[str, Any]:
+    """By name. The rest says where the item stood in a batch, which vLLM's cache decides."""
+    elements = msgspec.msgpack.decode(serialized) if serialized else {}
+    return {name: element["data"] for name, element in elements.items()}

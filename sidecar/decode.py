@@ -1,0 +1,80 @@
+"""In a worker: from a call's bytes to a `RenderRequest`, whichever way they came."""
+
+from functools import partial
+from typing import Any
+
+from tokenside.v1 import render_pb2 as pb
+
+from ..core.errors import RequestError
+from ..core.requests import Api, BlockHashing, Payload, RenderRequest
+from ..core.settings import Limits
+from ..serving.messages import parse
+from . import typed
+from .frames import Kind, Work
+
+HTTP_APIS: dict[Kind, Api] = {
+    Kind.HTTP_CHAT: "chat",
+    Kind.HTTP_COMPLETION: "completion",
+    Kind.HTTP_MESSAGES: "messages",
+    Kind.HTTP_RESPONSES: "responses",
+}
+_GRPC_REQUESTS: dict[Kind, tuple[Api, Any]] = {
+    Kind.GRPC_CHAT: ("chat", pb.RenderChatRequest),
+    Kind.GRPC_COMPLETION: ("completion", pb.RenderCompletionRequest),
+    Kind.GRPC_MESSAGES: ("messages", pb.RenderMessagesRequest),
+    Kind.GRPC_RESPONSES: ("responses", pb.RenderResponsesRequest),
+}
+_PAYLOADS: dict[int, Payload] = {
+    pb.MEDIA_PAYLOAD_UNSPECIFIED: "none",
+    pb.MEDIA_PAYLOAD_NONE: "none",
+    pb.MEDIA_PAYLOAD_METADATA: "metadata",
+    pb.MEDIA_PAYLOAD_TENSORS: "tensors",
+    pb.MEDIA_PAYLOAD_SOURCE: "source",
+}
+
+
+def from_call(job: Work, body: bytes, limits: Limits) -> RenderRequest:
+    if job.kind in HTTP_APIS:
+        request = RenderRequest(HTTP_APIS[job.kind], body, want_generation=True)
+    else:
+        api, message_type = _GRPC_REQUESTS[job.kind]
+        request = _from_message(api, parse(message_type, body), limits)
+    request.request_id = job.call_id if job.id_is_given else None
+    return request
+
+
+def from_batch_item(item: pb.BatchItem, limits: Limits) -> RenderRequest:
+    if (api := item.WhichOneof("request")) is None:
+        raise RequestError("The item is empty. Set one request in it.", "items")
+    return _from_message(api, getattr(item, api), limits)  # The fields have the APIs' names.
+
+
+def _from_message(api: Api, message: Any, limits: Limits) -> RenderRequest:
+    request = RenderRequest(
+        api, message.anthropic_json if api == "messages" else message.openai_json
+    )
+    if not request.body and api in ("chat", "completion"):
+        match message.WhichOneof("request"):
+            case "chat":
+                request.body = partial(typed.chat_body, message.chat, request.attachments, limits)
+            case "completion":
+                request.body = partial(typed.completion_body, message.completion, limits)
+            case None:
+                raise RequestError(f"The request is empty. Set {api} or openai_json.", "request")
+    options: pb.RenderOptions = message.options
+    if options.media_payload not in _PAYLOADS:
+        raise RequestError(
+            f"options.media_payload is {options.media_payload}, which this version lacks.",
+            "options.media_payload",
+        )
+    request.payload, request.model = _PAYLOADS[options.media_payload], options.model
+    request.want_text, request.want_generation = options.return_text, options.return_generation
+    if options.HasField("block_hashes"):
+        how = options.block_hashes
+        request.block_hashing = BlockHashing(
+            how.block_size,
+            how.algorithm or "sha256",
+            how.lookahead_tokens,
+            how.tower_connector_lora,
+        )
+    return request
