@@ -83,6 +83,7 @@ def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) 
     def no_threads() -> None:
         from ..upstream import sharing
 
+        sharing.copy_once_for_processors(renderer)
         sharing.run_without_threads(renderer)
 
     with if_possible("sharing the tokenizer", few_copies) or nullcontext():

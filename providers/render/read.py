@@ -56,7 +56,8 @@ class Reader:
         """Lays the call's own options over the body first."""
         if request.model:
             body["model"] = request.model
-        if request.request_id is not None and request.api in ("chat", "completion"):
+        takes_id = request.api in ("chat", "completion") and type(body.get("request_id", "")) is str
+        if takes_id and request.request_id is not None:  # vLLM refuses an ID of another type.
             body["request_id"] = request.request_id
         payload = request.payload
         # `return_mm_kwargs` is vLLM's older name for the same choice.

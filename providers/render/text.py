@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest, TokenizeCompletionRequest
-from vllm.tokenizers.detokenizer_utils import detokenize_incrementally
 
 from ...core.errors import Reason, RequestError
 from ...core.packed_ids import pack
@@ -17,6 +16,8 @@ from .tokenize import Tokenizer
 
 if TYPE_CHECKING:
     from .fast.tokenizer import FastTokenizer
+
+_MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 
 class TextCodec:
@@ -62,15 +63,12 @@ class TextCodec:
     def pieces(self, ids: list[int]) -> list[str]:
         """The text that each token adds."""
         pieces: list[str] = []
-        tokens: list[str] = []
-        offsets = [0, 0]
-        for token_id in ids:
-            new, piece, *offsets = detokenize_incrementally(
-                self._tokenizer, [token_id], tokens, *offsets
-            )
-            tokens += new
-            if len(tokens) - offsets[1] > 16:  # Bytes that make no character would pile up.
-                piece = self.decode(ids[len(tokens) - 17 : len(tokens)])
-                offsets = [len(tokens), len(tokens)]
-            pieces.append(piece)
+        context = done = 0  # A token's text may depend on the one before it.
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[context:end])
+            if text.endswith("\ufffd") and end - done <= _MOST_PARTIAL_TOKENS and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(self.decode(ids[context:done])) :])
+                context, done = done, end
         return pieces

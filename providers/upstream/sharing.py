@@ -54,8 +54,19 @@ def _one_copy(tokenizer: Any, _memo: object) -> Any:
     if "_tokenside_copy" not in vars(tokenizer):
         twin = _view(tokenizer)
         twin._tokenizer = copy.deepcopy(tokenizer._tokenizer)
-        tokenizer._tokenside_copy = twin
+        tokenizer._tokenside_copy = twin._tokenside_copy = twin
     return tokenizer._tokenside_copy
+
+
+def copy_once_for_processors(renderer: BaseRenderer) -> None:
+    """For each new set of media options, vLLM loads a processor and hands it the tokenizer.
+
+    Some versions of transformers then copy the whole pool twice, which takes 10 s or more.
+    """
+    if renderer.mm_processor:
+        kind: Any = type(renderer.mm_processor.info.ctx.tokenizer)
+        if kind.__name__.startswith("TokenizerPool"):  # vLLM made it for this tokenizer alone.
+            kind.__deepcopy__ = _one_copy
 
 
 def run_without_threads(renderer: BaseRenderer) -> None:
