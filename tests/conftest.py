@@ -1,5 +1,7 @@
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+
+from tokenside.providers.upstream.version import at_least
 
 from .support.pair import Pair
 
@@ -8,6 +10,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # Shrinking against real servers takes minutes.
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -17,6 +20,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """A group's tests run together, on servers that are started once."""
     for item in items:
+        if item.get_closest_marker("engine") and not at_least(0, 35):
+            item.add_marker(pytest.mark.skip(reason="generation needs vLLM 0.35"))
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
     items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from importlib.metadata import version
 
 import grpc
 import pytest
@@ -30,7 +31,11 @@ def test_model_info(pair):
     info = pair.client.model_info()
     assert info.served_names == ["main", "alias"]
     assert [(lora.name, lora.path) for lora in info.loras] == [("sql", "/adapters/sql")]
-    assert (info.max_model_len, info.modalities, info.vllm_version) == (131072, ["text"], "0.35.0")
+    assert (info.max_model_len, info.modalities, info.vllm_version) == (
+        131072,
+        ["text"],
+        version("vllm"),
+    )
     assert [path.name for path in info.fast_paths if not path.enabled] == ["image_layout"]
     assert pair.client.chat(chat("Hi")).fingerprint == info.fingerprint
     assert (info.fingerprint.dtype, info.fingerprint.hash_model) == ("bfloat16", "")

@@ -128,7 +128,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused():
         ("sidecar.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
         ("gateway.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
         ("client", {"vllm", "torch", "transformers"}),
-        ("providers.environment", {"vllm"}),
+        ("providers.loading.environment", {"vllm"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

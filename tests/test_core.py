@@ -12,8 +12,8 @@ from tokenside.core.cpus import usable_cpus
 from tokenside.core.errors import RequestError
 from tokenside.core.json_text import read_object
 from tokenside.core.network import is_public
+from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.providers.fast.packed import PackedIds, pack
 from tokenside.sidecar.frames import Cancel, Channel, ToWorker
 from tokenside.sidecar.guess import conversation
 

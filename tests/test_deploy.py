@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 
 from tokenside.client import RenderClient
 from tokenside.core.settings import ServerSettings
+from tokenside.providers.upstream.version import TESTED
 
 from .support.bodies import chat
 from .support.folders import ROOT, SMOLLM
@@ -158,10 +159,11 @@ def requirements(lines):
     return {canonicalize_name(one.name): one.specifier for one in parsed}
 
 
-def test_the_image_pins_the_tested_versions_without_the_gpu_packages():
+@pytest.mark.parametrize("version", TESTED)
+def test_the_image_pins_the_tested_versions_without_the_gpu_packages(version):
     image, tested, gpu_only = (
         requirements((ROOT / "requirements" / name).read_text().splitlines())
-        for name in ("sidecar.txt", "dev.txt", "gpu-only.txt")
+        for name in (f"{version}/sidecar.txt", f"{version}/dev.txt", "gpu-only.txt")
     )
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert requirements(project["dependencies"]).keys() <= image.keys(), "run `make lock-image`"

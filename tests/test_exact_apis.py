@@ -2,9 +2,7 @@
 
 import json
 
-import pytest
-
-from tokenside.client import CallError
+from tokenside.providers.upstream.version import at_least
 from tokenside.v1.render_pb2 import BatchItem
 
 from .support.bodies import chat, image, look, picture
@@ -39,10 +37,11 @@ def test_anthropic_messages(pair):
         turns | {"tools": tools},
         chat("Hi", tools=tools, tool_choice={"type": "tool", "name": "weather"}),
     ):
-        assert pair.same(base | body, api="messages")
-    pair.same(base | chat("Hi", thinking={"type": "disabled"}), api="messages")
+        pair.renders(base | body, api="messages")
+    no_thinking = base | chat("Hi", thinking={"type": "disabled"})
+    pair.renders_if(pair.name != "mistral" or not at_least(0, 34), no_thinking, api="messages")
     for body in (chat("Hi"), base | chat("Hi", model="other"), base | {"messages": [5]}):
-        assert pair.same(body, api="messages") is None
+        pair.refuses(body, api="messages")
 
 
 @on("qwen2.5", "qwen3", "mistral", "qwen2.5-vl")
@@ -58,9 +57,9 @@ def test_responses(pair):
         },
         {"input": [{"role": "user", "content": "Weather?"}, CALL, OUTPUT], "tools": tools},
     ):
-        assert pair.same(base | body, api="responses")
+        pair.renders(base | body, api="responses")
     for body in ({}, {"input": "Hi", "previous_response_id": "earlier"}, {"input": 5}):
-        assert pair.same(base | body, api="responses") is None
+        pair.refuses(base | body, api="responses")
 
 
 @on("qwen2.5-vl", "pixtral")
@@ -74,11 +73,11 @@ def test_images_in_both(pair):
             (host.url(file), {"type": "url", "url": host.url(file)}),
         ):
             body = base | chat([{"type": "image", "source": source}], max_tokens=9)
-            assert pair.same(body, api="messages")["features"]
+            assert pair.renders(body, api="messages")["features"]
             part = {"type": "input_image", "image_url": url, "detail": "auto"}
             body = base | {"input": [{"role": "user", "content": [part]}], "request_id": "fixed"}
-            reply = pair.same(body, api="responses")
-            assert reply["features"] if pair.name != "pixtral" else reply is None  # As stock.
+            reply = pair.renders_if(pair.name != "pixtral", body, api="responses")
+            assert reply is None or reply["features"]
 
 
 @on("qwen2.5-vl")
@@ -105,26 +104,3 @@ def test_a_batch_has_a_result_or_an_error_for_each_item(pair):
     assert [result.error.code for result in results] == [0, 5, 0, 3, 0, 0, 3, 0]
     assert (results[1].error.reason, results[1].error.field) == ("MODEL_NOT_FOUND", "model")
     assert client.batch([]) == []
-
-
-@on("qwen2.5")
-def test_block_hash_options(pair):
-    def hashes(body=None, **how):
-        prompt = pair.client.chat(body or chat("word " * 40), block_hashes={"block_size": 16} | how)
-        return prompt.block_hashes.digests[:]
-
-    plain = hashes()
-    assert len(plain) == len(pair.client.chat(chat("word " * 40)).token_ids) // 16
-    assert hashes(chat("word " * 80))[:3] == plain[:3]
-    others = [hashes(algorithm="sha256_cbor"), hashes(lookahead_tokens=1)]
-    others += [
-        hashes(chat("word " * 40, **fields)) for fields in ({"model": "sql"}, {"cache_salt": "a"})
-    ]
-    assert len({digests[0] for digests in (plain, *others)}) == 5
-    for how, words in (
-        ({"block_size": 0}, "block_size"),
-        ({"algorithm": "md5"}, "sha256_cbor"),
-        ({"algorithm": "xxhash"}, "PYTHONHASHSEED"),
-    ):
-        with pytest.raises(CallError, match=f"INVALID_ARGUMENT.*{words}"):
-            hashes(**how)

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenside.client import CallError
+from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.pair import TEXT_MODELS, on
@@ -53,10 +54,18 @@ FIELDS += [{"add_generation_prompt": False, "continue_final_message": True}]
 
 
 @on(*TEXT_MODELS)
-@settings(max_examples=40)
-@given(st.lists(st.sampled_from(TURNS), max_size=6), st.sampled_from(FIELDS))
-def test_remembered_messages_in_any_order(pair, turns, fields):
-    pair.same(chat(OPENING, answer("Read."), *turns, **fields), typed=False)
+def test_remembered_messages_in_any_order(pair):
+    rendered = []
+
+    @settings(max_examples=40)
+    @given(st.lists(st.sampled_from(TURNS), max_size=6), st.sampled_from(FIELDS))
+    def compare(turns, fields):
+        body = chat(OPENING, answer("Read."), *turns, **fields)
+        aside = {"template": "request"} if "continue_final_message" in fields else {}
+        rendered.append(pair.same(body, typed=False, aside=aside))
+
+    compare()
+    assert sum(map(bool, rendered)) >= 10
 
 
 @on("smollm2", "qwen3", "llama3.1", "qwen2.5-vl")
@@ -81,8 +90,7 @@ def test_requests_that_change_how_messages_are_read(pair):
     remembered(pair, body)
     parts = "{% for m in messages %}{% for p in m.content %}{{ p.text }}|{% endfor %}{% endfor %}"
     for fields in ({"chat_template": parts}, {"chat_template_kwargs": {"chat_template": parts}}):
-        pair.renders(body | fields)
-        assert "history" not in pair.paths(body | fields)[0]
+        pair.renders(body | fields, aside={"history": "request", "template": "request"})
     twice = json.dumps(body)[:-1] + ', "messages": [{"role": "user", "content": "Last wins"}]}'
     pair.renders(twice.encode(), typed=False)
     with pytest.raises(CallError, match=r"messages\.3\.content"):
@@ -103,7 +111,8 @@ def test_images_that_come_back(pair):
         check(body)
     sources = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
     assert [feature.source for feature in sources] == [files[1], files[0], files[0]]
-    pair.renders(body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}})
+    on_black = body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+    pair.renders(on_black, aside={"history": "request"})
     if pair.name != "smolvlm":  # Its tensors take seconds.
         pair.renders(body | {"mm_payload": "tensors"})
 
@@ -120,8 +129,13 @@ def test_tool_lists_that_come_back(pair):
     turns, before = chat(OPENING, answer("Read."), "Go on"), hits()
     for tools in ([plain, strict], [strict, plain], [plain], [tool(parameters=shared)], [], None):
         for choice in ("auto", "auto", "required", named, "none", None, "auto"):
-            pair.same(turns | {"tools": tools, "tool_choice": choice}, typed=False)
-        pair.same({"tools": tools} | turns, typed=False)  # Before the messages, with no choice.
+            body = turns | {"tools": tools, "tool_choice": choice}
+            if tools or (at_least(0, 34) and choice in ("auto", "none", None)):
+                pair.renders(body, typed=False)
+            else:
+                pair.same(body, typed=False)  # The versions of vLLM differ in which they refuse.
+        before_messages = {"tools": tools} | turns
+        pair.renders_if(tools != [] or at_least(0, 34), before_messages, typed=False)
     pair.renders(turns | {"tools": [plain]})
     assert hits() > before
 
@@ -129,7 +143,7 @@ def test_tool_lists_that_come_back(pair):
 @on("qwen2.5")
 def test_tools_among_the_templates_options(pair):
     for tools in (["x"], "abc", {"a": 1}, [tool()]):
-        pair.same(chat("Hi", chat_template_kwargs={"tools": tools}))
+        pair.renders_if(tools == [tool()], chat("Hi", chat_template_kwargs={"tools": tools}))
 
 
 @on("smollm2")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from tokenside.client import CallError
+from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat, damaged_file, exif, image, look, picture, text
 from .support.media_host import MediaHost
@@ -23,16 +24,13 @@ XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
 
 def laid_out(pair, body):
     """Asserts stock's reply, and that no pixel was decoded for it."""
-    reply = pair.renders(body)
-    used, reasons = pair.paths(body)
-    assert ("image_layout" in used, reasons) == (True, set())
-    return reply["features"]
+    assert "image_layout" in pair.paths_on
+    return pair.renders(body)["features"]
 
 
 def decoded(pair, body, reason):
     """Asserts stock's reply, and that the file went to vLLM's loader."""
-    pair.renders(body)
-    assert reason in pair.paths(body)[1]
+    pair.renders(body, aside={"image_layout": reason})
 
 
 def png_chunk(kind, data):
@@ -106,12 +104,14 @@ def test_odd_files_go_to_vllms_loader(pair):
 def test_files_that_are_cut_short(pair):
     for kind in ("jpeg", "png", "webp"):
         whole = picture((300, 200), kind=kind)
-        assert pair.same(look(whole[: len(whole) // 2])) is None
+        pair.refuses(look(whole[: len(whole) // 2]))
         for size in (3, 30, len(whole) - 13, len(whole) - 1):
-            pair.same(look(whole[:size]))
-    assert pair.same(look(b"not an image")) is None
-    assert pair.same(look("data:image/png;base64,!!")) is None
-    assert pair.same(look("data:image/png,raw")) is None
+            pixels_are_whole = kind == "png" and size > 30
+            aside = {"image_layout": "cut_short"}
+            pair.renders_if(pixels_are_whole, look(whole[:size]), aside=aside)
+    pair.refuses(look(b"not an image"))
+    pair.refuses(look("data:image/png;base64,!!"))
+    pair.refuses(look("data:image/png,raw"))
 
 
 @on("qwen2.5-vl")
@@ -119,7 +119,7 @@ def test_damage_inside_the_pixels_is_the_one_difference(pair):
     body = look(damaged_file())
     assert pair.stock.post("/v1/chat/completions/render", body)[0] == 400
     assert pair.client.chat(body).features
-    assert pair.same(body | {"mm_payload": "tensors"}) is None
+    pair.refuses(body | {"mm_payload": "tensors"})
 
 
 @each_family
@@ -139,7 +139,7 @@ def test_sizes(pair, sizes):
 
 @each_family
 def test_a_shape_that_some_processors_refuse(pair):
-    assert bool(pair.same(look(picture((2, 500))))) != pair.name.startswith("qwen")
+    pair.renders_if(not pair.name.startswith("qwen"), look(picture((2, 500))))
 
 
 OPTIONS = {
@@ -162,7 +162,8 @@ def test_options_and_backgrounds_enter_the_hash(pair):
     hashes = [laid_out(pair, look(file, **fields))["mm_hashes"]["image"][0] for fields in variants]
     assert len(set(hashes)) == len(variants)
     decoded(pair, look(file, mm_processor_kwargs={"do_convert_rgb": True}), "options")
-    pair.same(look(file, mm_processor_kwargs={"max_pixels": "many"}))
+    wrong = look(file, mm_processor_kwargs={"max_pixels": "many"})
+    pair.renders_if(not pair.name.startswith("qwen"), wrong, aside={"image_layout": "options"})
 
 
 @on(*FAMILIES, "llava-next", "pixtral", "no-fast-paths")
@@ -173,7 +174,9 @@ def test_tensors_and_metadata_of_a_repeated_image(pair):
     for _ in range(2):
         reply = pair.renders(look(*[file] * count, mm_payload="tensors", **small))
         assert all(reply["features"]["kwargs_data"]["image"])
-    pair.same(look(file, picture(WIDE), mm_payload="metadata"))
+    has_metadata = pair.name not in ("llava", "pixtral") or not at_least(0, 35)
+    aside = {} if pair.name in FAMILIES else {"image_layout": "tensors"}
+    pair.renders_if(has_metadata, look(file, picture(WIDE), mm_payload="metadata"), aside=aside)
     pair.renders(look(file, picture(WIDE)))
 
 
@@ -189,19 +192,24 @@ def test_a_question_that_quotes_the_image_token(pair):
     token = {"qwen": "<|image_pad|>", "gemm": "<start_of_image>"}.get(pair.name[:4], "<image>")
     quote, part = text(f"What does {token} mean?"), image(picture())
     for parts in ([quote, part], [part, quote], [part, quote, part], [quote]):
-        pair.same(chat(parts, mm_payload="none"))
+        pair.renders(chat(parts, mm_payload="none"))
 
 
 @each_family
 def test_images_with_nothing_between_them(pair):
-    reply = pair.same(chat([image(picture()), image(picture(WIDE))], mm_payload="none"))
-    assert bool(reply) == (pair.name != "gemma3")  # vLLM refuses spans that share a newline.
+    body = chat([image(picture()), image(picture(WIDE))], mm_payload="none")
+    pair.renders_if(pair.name != "gemma3", body)  # vLLM refuses spans that share a newline.
 
 
 @on("smolvlm", "gemma3")
 def test_spans_with_wrappers_keep_their_mask(pair):
-    (span,) = laid_out(pair, look(picture(WIDE)))["mm_placeholders"]["image"]
-    assert 0 < sum(span["is_embed"]) < span["length"]
+    """Before 0.35 stock's reply has no masks, but its tensors' path here has vLLM's own."""
+    body = look(picture(WIDE))
+    laid_out(pair, body)
+    (span,) = pair.client.chat(body).features
+    (processed,) = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_TENSORS").features
+    assert span.is_embed == processed.is_embed
+    assert 0 < sum(span.is_embed) < span.length
 
 
 @each_family
@@ -210,11 +218,14 @@ def test_images_across_turns_with_uuids_and_truncation(pair):
     first["image_url"]["detail"] = "low"
     answer = {"role": "assistant", "content": "A pattern.\n\n"}
     body = chat([text("Look\n"), first], answer, [second, text("\n\nAnd this?")], mm_payload="none")
-    assert laid_out(pair, body)["mm_hashes"]["image"][1] == "uuid:photo-2"
+    assert laid_out(pair, body)["mm_hashes"]["image"][1] == (
+        "uuid:photo-2" if at_least(0, 35) else "photo-2"
+    )
     size = len(pair.renders(body)["token_ids"])
     for limit in (size - 1, size // 2):
         for side in ("left", "right"):
-            pair.same(body | {"truncate_prompt_tokens": limit, "truncation_side": side})
+            cut = body | {"truncate_prompt_tokens": limit, "truncation_side": side}
+            pair.renders_if(limit == size - 1, cut)  # vLLM never cuts a span.
 
 
 @on("qwen2.5-vl")
@@ -222,7 +233,7 @@ def test_a_uuid_stands_for_the_first_image_that_had_it(pair):
     def named(source):
         return chat([{"type": "image_url", "image_url": source, "uuid": "kept"}], mm_payload="none")
 
-    assert pair.same(named(None)) is None
+    pair.refuses(named(None))
     first = laid_out(pair, named(image(picture(WIDE))["image_url"]))
     assert laid_out(pair, named(image(picture((400, 400)))["image_url"])) == first
     assert pair.renders(named(None), typed=False)["features"] == first
@@ -241,11 +252,11 @@ def test_urls_and_source_bytes(pair):
     files = [picture(WIDE, seed=5), picture(seed=6), picture(kind="gif")]
     with MediaHost() as host:
         body = look(host.url(files[0], delay=0.1), files[1], host.url(files[2]))
-        pair.renders(body)
+        pair.renders(body, aside={"image_layout": "format"})
         host.hits.clear()
         prompt = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
         assert len(host.hits) == 2  # Once each, also where the tokenizer reads images itself.
-        assert pair.same(look(host.url(b"", status=404))) is None
+        pair.refuses(look(host.url(b"", status=404)))
     assert [feature.source for feature in prompt.features] == files
     assert not any(feature.tensors for feature in prompt.features)
 
@@ -265,16 +276,16 @@ def test_video_goes_the_stock_way(pair):
     frames = ",".join(image(picture(seed=n))["image_url"]["url"].split(",")[1] for n in range(4))
     video = {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
     body = chat([video, image(picture()), text("Compare.")], mm_payload="none")
-    pair.renders(body, typed=False)
-    pair.renders(body | {"mm_payload": "tensors"}, typed=False)
-    assert pair.paths(body)[1] == {"other_media"}
+    for payload in ("none", "tensors"):
+        aside = {"image_layout": "other_media"}
+        pair.renders(body | {"mm_payload": payload}, typed=False, aside=aside)
     with pytest.raises(CallError, match="MEDIA_PAYLOAD_TENSORS"):
         pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
 
 
 @on("smollm2", "mistral")
 def test_a_text_model_refuses_images(pair):
-    assert pair.same(look(picture())) is None
+    pair.refuses(look(picture()))
 
 
 @on("llava-next", "pixtral")

@@ -7,6 +7,7 @@ import pytest
 
 from tokenside.client import CallError
 from tokenside.core.samples import TEXT
+from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, prose, result, text, tool, user
 from .support.pair import TEXT_MODELS, on
@@ -24,9 +25,11 @@ def test_plain_requests_cold_and_warm(pair):
         pair.renders(chat(TEXT))
         pair.renders(chat(system, "Hi", answer, user(TEXT) | {"name": "ada"}))
         pair.renders({"prompt": TEXT})
-        pair.renders(chat("Hi", answer, add_generation_prompt=False, continue_final_message=True))
-        pair.same(chat("Hi", add_generation_prompt=False))
-        pair.same(chat({"role": "developer", "content": "Rules."}, "Hi", system, "More"))
+        continued = chat("Hi", answer, add_generation_prompt=False, continue_final_message=True)
+        pair.renders(continued, aside={"template": "request"})
+        pair.renders(chat("Hi", add_generation_prompt=False))
+        late_system = chat({"role": "developer", "content": "Rules."}, "Hi", system, "More")
+        pair.renders_if(pair.name != "awkward", late_system)
 
 
 @with_fastokens
@@ -54,8 +57,7 @@ def test_fast_paths_can_be_switched_off(pair):
 
 @on("smollm2")
 def test_the_tokenizer_steps_aside_for_a_byte_with_no_token(pair):
-    pair.renders(chat("end\x04of text"))
-    assert pair.paths(chat("end\x04of text"))[1] == {"text"}
+    pair.renders(chat("end\x04of text"), aside={"tokenizer": "text"})
 
 
 @with_parser
@@ -81,7 +83,7 @@ def test_numbers_keep_their_form(pair):
 def test_two_calls_and_their_replies(pair):
     replies = [result(0, name="weather"), result(1, '{"rain": true}', name="weather")]
     body = chat("Hi", calls('{"city": "Oslo"}', '{"city": "Rome"}'), *replies, tools=[tool()])
-    assert pair.same(body) or pair.name == "llama3.1"  # Its template refuses two at once.
+    pair.renders_if(pair.name != "llama3.1", body)  # Its template refuses two at once.
 
 
 @with_parser
@@ -90,8 +92,7 @@ def test_two_calls_and_their_replies(pair):
 )
 def test_past_arguments(pair, arguments):
     for _ in range(2):
-        reply = pair.same(chat("Hi", calls(arguments), result(0), tools=[tool()]))
-    assert reply or pair.name == "mistral"
+        pair.renders(chat("Hi", calls(arguments), result(0), tools=[tool()]))
 
 
 @with_parser
@@ -111,9 +112,9 @@ def test_optional_fields_of_a_tool(pair):
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_earlier_reasoning(pair, field):
     thought = {"role": "assistant", "content": "Four.", field: "Two and two."}
-    pair.same(chat("Sum?", thought, "Sure?"))
+    pair.renders_if(pair.name != "mistral", chat("Sum?", thought, "Sure?"))
     open_turn = chat("Sum?", thought, add_generation_prompt=False)
-    pair.same(open_turn)
+    pair.renders_if(pair.name != "mistral", open_turn)
     if pair.name == "qwen3":
         assert "Two and two." in pair.client.chat(open_turn, return_text=True).text
 
@@ -126,6 +127,7 @@ def test_shapes_of_content(pair, role):
     after = [] if role == "user" else ["Go on"]
     turns = [{"role": role}, *({"role": role, "content": shape} for shape in shapes)]
     replies = [pair.same(chat(*before, turn, *after), typed=False) for turn in turns]
+    assert replies[4]  # One part of text. Templates differ in which of the others they refuse.
     assert sum(map(bool, replies)) >= 2
 
 
@@ -164,7 +166,7 @@ NAMED = {"type": "function", "function": {"name": "weather"}}
 def test_tool_choice(pair, choice):
     body = chat("Hi", tools=[tool(), tool("time", strict=True)], tool_choice=choice)
     has_parser = pair.name not in ("smollm2", "smolvlm")
-    assert bool(pair.same(body)) == (has_parser or choice == "none")
+    pair.renders_if(has_parser or choice == "none", body)
     if not has_parser and choice != "none":
         with pytest.raises(CallError, match="--tool-call-parser"):
             pair.client.chat(body)
@@ -176,8 +178,8 @@ def test_model_names(pair):
     assert pair.renders(chat("Hi", model="alias"))["token_ids"] == ids
     adapted = pair.client.chat(chat("Hi", model="sql"))
     assert (adapted.token_ids, adapted.model) == (ids, "sql")
-    assert pair.same(chat("Hi", model="other")) is None
-    assert pair.same({"prompt": "Hi", "model": "other"}) is None
+    pair.refuses(chat("Hi", model="other"))
+    pair.refuses({"prompt": "Hi", "model": "other"})
     assert pair.client.chat(chat("Hi", model="other"), model="alias").model == "alias"
 
 
@@ -236,8 +238,12 @@ def test_truncation(pair):
             {"truncation_side": "right"},
             {"echo": True},
         ):
-            pair.same(chat(long, truncate_prompt_tokens=limit, **fields))
-            pair.same({"prompt": long, "truncate_prompt_tokens": limit, **fields})
+            fields["truncate_prompt_tokens"] = limit
+            aside = {"tokenizer": "echo"} if "echo" in fields else {}
+            pair.renders_if(limit != 0, chat(long, **fields), aside=aside)
+            if pair.name == "llama3.1" and limit in (1, 20) and len(fields) == 1:
+                aside = {"tokenizer": "truncation"}  # It has a BOS to keep.
+            pair.renders_if(limit != 0, {"prompt": long, **fields}, aside=aside)
 
 
 @on("qwen2.5", "llama3.1")
@@ -253,8 +259,8 @@ def test_concurrent_requests_keep_their_own_truncation(pair):
 def test_the_edge_of_the_context(pair):
     for count in (8191, 8192, 8193, 20_000):
         body = {"prompt": " a" * count, "max_tokens": 1, "add_special_tokens": False}
-        assert bool(pair.same(body)) == (count < 8192)
-        pair.same(body | {"truncate_prompt_tokens": -1})
+        pair.renders_if(count < 8192, body)
+        pair.renders(body | {"truncate_prompt_tokens": -1})
 
 
 SETTINGS = [
@@ -284,6 +290,7 @@ REFUSED = [
     {"temperature": "hot"},
     {"stream_options": {"include_usage": True}},
     {"cache_salt": "a/b"},
+    {"request_id": 5},
     {"structured_outputs": 5},
     {"vllm_xargs": {"kv_transfer_params": "x"}},
 ]
@@ -292,11 +299,13 @@ REFUSED = [
 @on(*TEXT_MODELS, "no-fast-paths")
 def test_generation_settings(pair):
     for fields in SETTINGS:
-        pair.renders(chat("Hi", **fields))
-        pair.same({"prompt": "Hi", **fields})
+        aside = {"tokenizer": "offsets"} if "return_token_offsets" in fields else {}
+        pair.renders(chat("Hi", **fields), aside=aside)
+        only_for_chats = "logprobs" in fields and at_least(0, 34)
+        pair.renders_if(not only_for_chats, {"prompt": "Hi", **fields}, aside=aside)
     for fields in REFUSED:
-        assert pair.same(chat("Hi", **fields)) is None
-        assert pair.same({"prompt": "Hi", **fields}) is None
+        pair.refuses(chat("Hi", **fields))
+        pair.refuses({"prompt": "Hi", **fields})
 
 
 @on("qwen2.5")
@@ -313,7 +322,7 @@ def test_requests_are_not_trusted_by_default(pair):
         ({"chat_template": "{{ 1 }}"}, "--trust-request-chat-template"),
         ({"mm_processor_kwargs": {"a": 1}}, "--trust-request-mm-kwargs"),
     ):
-        assert pair.same(chat("Hi", **fields)) is None
+        pair.refuses(chat("Hi", **fields))
         with pytest.raises(CallError, match=flag):
             pair.client.chat(chat("Hi", **fields))
 
@@ -331,7 +340,7 @@ def test_json_as_python_reads_it(pair):
     ):
         pair.renders(body, typed=False)
     for body in (b'{"messages": ', b'["messages"]', b'{"messages": []}', b'{"messages": null}'):
-        assert pair.same(body) is None
+        pair.refuses(body)
 
 
 @on(*TEXT_MODELS, "no-fast-paths")

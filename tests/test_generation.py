@@ -12,7 +12,7 @@ from tokenside.client import CallError
 from tokenside.v1.generation_pb2 import GenerateRequest
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
-from .support import folders
+from .support import faulty_parser, folders
 from .support.bodies import chat, prose, tool
 from .support.engines import Generator, KvEvents, ids_of, text_of, together
 from .support.folders import SMOLLM
@@ -82,6 +82,7 @@ def rig(tmp_path_factory):
     own = ["--enable-lora", "--lora-target-modules", "o_proj", "--max-concurrency", "4"]
     own += ["--max-model-len", "2400", "--max-num-batched-tokens", "200", "--max-num-seqs", "8"]
     own += ["--override-generation-config", '{"temperature": 0}', *events.flags]
+    own += ["--prefix-caching-hash-algo", "sha256_cbor", *faulty_parser.FLAGS]
     with together(Sidecar(SMOLLM, *shared), Generator(SMOLLM, *shared, *own)) as servers:
         yield Rig(*servers, events, expected)
 
@@ -195,6 +196,22 @@ def test_tool_calls_are_parsed_in_a_stream_and_whole(rig):
         assert (len(replies) == 1) == whole
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_parser_that_raises_is_not_the_requests_fault(rig, whole):
+    logged = len(rig.service.log)
+    request = GenerateRequest(prompt=rig.render(chat("Weather?", tools=[tool()])), whole=whole)
+    with pytest.raises(CallError, match="INTERNAL"):
+        rig.run(
+            request, structured_output={"regex": f"Say {faulty_parser.WORD} now"}, max_tokens=20
+        )
+    log = rig.service.log[logged:]
+    assert "ERROR   A call failed" in log
+    assert "faulty_parser.py" in log
+    assert faulty_parser.WORD not in log
+    rig.idle()
+    assert rig.run("Hi", max_tokens=1)
+
+
 def test_an_adapter_is_chosen_by_the_prompt_or_the_call(rig):
     adapted = ids_of(rig.run(chat(QUESTIONS[0], model="noise"), max_tokens=4))
     assert (
@@ -210,7 +227,9 @@ def test_an_adapter_is_chosen_by_the_prompt_or_the_call(rig):
 
 @pytest.mark.parametrize("fields", [{}, {"cache_salt": "tenant"}, {"model": "noise"}], ids=str)
 def test_block_hashes_are_the_engines(rig, fields):
-    prompt = rig.render(chat(prose()[2000:3200], **fields), block_hashes={"block_size": 128})
+    """The engine of the image tests has the default algorithm."""
+    how = {"block_size": 128, "algorithm": "sha256_cbor"}
+    prompt = rig.render(chat(prose()[2000:3200], **fields), block_hashes=how)
     assert len(prompt.block_hashes.low_bits) == 2
     rig.run(prompt, max_tokens=1)
     rig.events.wait_for(prompt.block_hashes.low_bits)
@@ -296,6 +315,8 @@ def rendered(**params):
         (IDS, {"logit_bias": {5: float("nan")}}, "logit_bias"),
         (IDS, {"logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
         (rendered(allowed_token_ids=[*range(2000)]), {}, "allowed_token_ids"),
+        (rendered(presence_penalty="high"), {}, "presence_penalty"),
+        (rendered(bad_words=5), {}, "bad_words"),
         (rendered(min_tokens=1), {"stop_token_ids": range(200), "max_tokens": 2}, "stop_token_ids"),
         (IDS, {"stop_token_ids": [10**6]}, "stop_token_ids"),
         (IDS, {"logprobs": 1000}, "logprobs"),
@@ -303,7 +324,7 @@ def rendered(**params):
         (IDS, {"structured_output": {}}, ""),
         (IDS, {"cache_salt": "a/b"}, "cache_salt"),
     ],
-    ids=range(21),
+    ids=range(23),
 )
 def test_bad_requests_are_refused(rig, prompt, sampling, words):
     with pytest.raises(CallError, match=f"(?s)INVALID_ARGUMENT.*{words}"):

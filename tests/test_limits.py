@@ -2,14 +2,13 @@
 
 import io
 import json
+import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image
 
 from tokenside.client import CallError
@@ -18,7 +17,7 @@ from tokenside.v1.render_pb2 import RenderChatRequest
 from tokenside.v1.render_pb2_grpc import RenderServiceStub
 
 from .support import folders
-from .support.bodies import calls, chat, image, look, picture, prose, result, text, tool, user
+from .support.bodies import calls, chat, image, look, picture, prose, result, text, tool
 from .support.media_host import MediaHost
 from .support.pair import HERMES
 from .support.processes import Sidecar, wait_for
@@ -69,7 +68,7 @@ def refused(sidecar, body, words, status=400, **options):
 def test_hashes_are_never_counters(sidecar):
     hashes = {sidecar.client.chat(look(FILE)).features[0].hash for _ in range(4)}
     assert len(hashes) == 1
-    assert hashes.pop().startswith("content:")
+    assert re.fullmatch("(content:)?[0-9a-f]{64}", hashes.pop())
 
 
 def test_the_default_payload_over_http(sidecar):
@@ -162,7 +161,7 @@ def test_vllms_own_media_flags_keep_their_meaning(sidecar, host, files):
     )
     for path in ("closed.jpg", "open/../closed.jpg"):
         refused(sidecar, look(f"file://{files}/{path}"), "--allowed-local-media-path")
-    refused(sidecar, look("inline:0"), "must be either")
+    refused(sidecar, look("attachment:0"), "must be either")
 
 
 def test_downloads_that_go_wrong(sidecar, host, files):
@@ -223,133 +222,36 @@ def test_text_does_not_wait_behind_tensors(sidecar):
 
 
 def test_memory_levels_off(sidecar):
+    """Every cache fills many times over: each conversation is new, and has a history and tools."""
     stub = RenderServiceStub(sidecar.client.channel)
 
-    def send(number):
+    def conversation(number):
         body = look(picture((30 + number % 200, 30 + number // 200), seed=number))
-        body["messages"].append(user(f"{number} " + prose()[number * 100 :][:6000]))
-        request = RenderChatRequest(openai_json=json.dumps(body).encode())
+        words = f"{number} " + prose()[number * 100 :]
+        arguments = json.dumps({"lines": words[:1000].split()})
+        body["messages"] += calls(arguments, reasoning=words[:15_000]), result(0, words[:6000])
+        return body | {"tools": [tool(description=words[:1000])]}
+
+    def send(number):
+        request = RenderChatRequest(openai_json=json.dumps(conversation(number)).encode())
         request.options.media_payload = 1 + number % 3
         call = stub.RenderChat.future(request)
         return call.cancel() if number % 10 == 0 else call.result()
 
-    sizes = []
+    def misses():
+        return sidecar.metrics()["tokenside_cache_lookups_total", "messages", "miss"]
+
+    sizes, at_start = [], misses()
     with ThreadPoolExecutor(4) as threads:
         for start in range(0, 2400, 800):
             list(threads.map(send, range(start, start + 800)))
             sizes.append(sum(process.memory_info().rss for process in sidecar.processes()))
-    assert sizes[2] - sizes[1] < 10e6  # These 800 requests and replies hold over 30 MB.
-
-
-KEYS = """model messages prompt role content type text image_url url uuid tools function name
-    parameters
-    tool_calls tool_call_id arguments tool_choice max_tokens n stop seed logit_bias response_format
-    json_schema structured_outputs chat_template_kwargs mm_processor_kwargs media_io_kwargs image
-    truncate_prompt_tokens cache_salt kv_transfer_params prompt_token_ids mm_payload stream echo
-    reasoning continue_final_message add_generation_prompt documents vllm_xargs prompt_embeds
-    image_embeds audio_url input_audio suffix priority request_id bad_words""".split()  # noqa: SIM905
-# No string here can be a URL: the fuzzer must not make the server call anything.
-WORDS = st.sampled_from(
-    [*KEYS, "", "user", "tool", "auto", "none", "<|image_pad|>", "\ud800", "\0", "{"]
-)
-JUNK = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 2**70) | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
-    max_leaves=5,
-)
-SEEDS = [
-    chat(
-        user([text("Hi"), image(FILE)]), calls("{}"), result(0), tools=[tool()], tool_choice="auto"
-    ),
-    {"prompt": ["One", "Two"], "max_tokens": 3},
-    {"prompt": [[1, 2]]},
-]
-
-
-def containers(value):
-    if isinstance(value, dict | list):
-        yield value
-        for inner in value.values() if isinstance(value, dict) else value:
-            yield from containers(inner)
-
-
-def survives(call):
-    try:
-        call()
-    except CallError as error:
-        assert error.code.name in ("INVALID_ARGUMENT", "NOT_FOUND"), error
-        assert error.reason
-
-
-@settings(max_examples=600)
-@given(st.data())
-def test_fuzzed_json(sidecar, data):
-    body = json.loads(json.dumps(data.draw(st.sampled_from(SEEDS))))
-    is_chat = "messages" in body
-    for _ in range(data.draw(st.integers(1, 3))):
-        spots = list(containers(body))
-        spot = spots[data.draw(st.integers(0, len(spots) - 1))]
-        if isinstance(spot, list):
-            spot.insert(0, data.draw(JUNK))
-        else:
-            spot[data.draw(st.sampled_from([*spot] * 5 + KEYS))] = data.draw(JUNK)
-    call = sidecar.client.chat if is_chat else sidecar.client.completion
-    survives(lambda: call(body, return_generation=True, return_text=True))
-    status, _ = sidecar.post(ROUTE if is_chat else "/v1/completions/render", body)
-    assert status in (200, 400, 404, 501)
-
-
-STRINGS = WORDS.filter(lambda word: word != "\ud800")
-JSON_TEXT = STRINGS | st.dictionaries(WORDS, JUNK, max_size=2).map(json.dumps)
-
-
-def some(kind, **fields):
-    return st.fixed_dictionaries({}, optional=fields).map(lambda chosen: kind(**chosen))
-
-
-MEDIA = some(pb.Media, data=st.sampled_from([FILE, FILE[:99], b"x"]), detail=STRINGS, uuid=STRINGS)
-MESSAGES = st.builds(
-    pb.Message, role=st.sampled_from(["user", "assistant", "tool"]), content=STRINGS
-) | some(
-    pb.Message,
-    role=st.sampled_from(["user", "assistant", "tool", "system", "other"]),
-    parts=st.lists(some(pb.ContentPart, text=STRINGS, media=MEDIA), max_size=2),
-    tool_calls=st.lists(
-        some(pb.ToolCall, id=STRINGS, name=STRINGS, arguments=JSON_TEXT), max_size=2
-    ),
-    reasoning=STRINGS,
-)
-SHARED = {
-    "truncate_prompt_tokens": st.integers(-3, 2**62),
-    "truncation_side": st.integers(0, 3),
-    "cache_salt": STRINGS,
-    "extra_json": JSON_TEXT,
-}
-CHATS = some(
-    pb.Chat,
-    tools=st.lists(some(pb.Tool, name=STRINGS, parameters_json=JSON_TEXT), max_size=2),
-    tool_choice=some(pb.ToolChoice, mode=STRINGS, function=STRINGS),
-    chat_template_kwargs_json=JSON_TEXT,
-    mm_processor_kwargs_json=JSON_TEXT,
-    continue_final_message=st.booleans(),
-    **SHARED,
-)
-ID_LISTS = st.lists(
-    st.builds(pb.TokenList, token_ids=st.lists(st.integers(0, 2**32 - 1), max_size=3))
-)
-COMPLETIONS = some(
-    pb.Completion, texts=st.lists(STRINGS, max_size=2), token_lists=ID_LISTS, **SHARED
-)
-
-
-@settings(max_examples=400)
-@given(CHATS, st.lists(MESSAGES, max_size=3), COMPLETIONS, st.integers(0, 4))
-def test_fuzzed_typed_requests(sidecar, request, messages, completion, payload):
-    options = {"return_generation": True, "return_text": True, "media_payload": payload}
-    survives(lambda: sidecar.client.chat(pb.Chat(messages=messages), **options))
-    request.messages.extend(messages)
-    survives(lambda: sidecar.client.chat(request, **options))
-    survives(lambda: sidecar.client.completion(completion, **options))
+    assert sizes[2] - sizes[1] < 10e6  # Kept whole, these 800 conversations would take over 40 MB.
+    assert misses() - at_start >= 3 * 2400 * 0.9
+    for expected in (3, 0):  # An early one has been forgotten, and is now remembered again.
+        before = misses()
+        send(2)
+        assert misses() - before == expected
 
 
 def test_nothing_here_ended_a_worker(sidecar):

@@ -8,7 +8,7 @@ import psutil
 import zmq
 
 from tokenside.client import GenerationClient
-from tokenside.providers.environment import CPU_ENGINE, CPU_ENGINE_ENVIRONMENT
+from tokenside.providers.loading.environment import CPU_ENGINE, CPU_ENGINE_ENVIRONMENT
 
 from .processes import BIN, Process, free_port, wait_for
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from . import vocabularies
@@ -15,7 +16,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 _RECIPES = Path(__file__).read_bytes() + Path(vocabularies.__file__).read_bytes()
-_HOME = ROOT / ".cache" / "models" / hashlib.sha256(_RECIPES).hexdigest()[:8]
+_BUILD = f"{hashlib.sha256(_RECIPES).hexdigest()[:8]}-transformers-{version('transformers')}"
+_HOME = ROOT / ".cache" / "models" / _BUILD
 _TEXT = dict(
     hidden_size=256,
     intermediate_size=512,

@@ -1,17 +1,21 @@
 """A sidecar beside a stock vLLM server with the same flags, and the comparison of their replies."""
 
-import base64
 import json
 import os
+import tempfile
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
-import msgspec
 import pytest
 
 from tokenside.client import CallError, RenderClient
+from tokenside.providers.upstream.version import at_least
 
-from . import folders
+from . import engine_hashes, folders
+from .planted_faults import Faults
 from .processes import BIN, Sidecar
+from .replies import as_reply, decoded
 from .stock import Stock
 from .typed import to_typed
 from .vocabularies import package_file
@@ -25,13 +29,15 @@ MISTRAL = (
     "--tool-call-parser",
     "mistral",
 )
+ADAPTER = ("--lora-modules", "sql=/adapters/sql")
+ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 LOOPBACK = ("--allow-private-media-hosts", "127.0.0.1")
 # A name: the model, vLLM's flags for both servers, and the sidecar's own.
 SETUPS = {
     "smollm2": (folders.SMOLLM, (), ()),
     "qwen2.5": (
         "qwen2.5",
-        (*HERMES, "--served-model-name", "main", "alias", "--lora-modules", "sql=/adapters/sql"),
+        (*HERMES, "--served-model-name", "main", "alias", *ADAPTER),
         ("--workers", "2"),
     ),
     "qwen3": (
@@ -58,7 +64,7 @@ SETUPS = {
         (),
     ),
     "smolvlm": (folders.SMOLVLM, ("--trust-request-mm-kwargs",), ()),
-    "qwen2.5-vl": ("qwen2.5-vl", (*HERMES, *MEDIA), LOOPBACK),
+    "qwen2.5-vl": ("qwen2.5-vl", (*HERMES, *MEDIA, *ADAPTER), LOOPBACK),
     "qwen2-vl": (
         "qwen2-vl",
         (
@@ -74,11 +80,12 @@ SETUPS = {
     "llava-next": ("llava-next", MEDIA, ()),
     "pixtral": ("pixtral", (*MISTRAL, "--config-format", "mistral"), LOOPBACK),
     "no-fast-paths": (folders.SMOLVLM, (), ("--no-fast-paths",)),
+    "planted": (folders.SMOLVLM, (*HERMES, *ONE_TILE), ()),
 }
 TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3")
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
-_ROUTES = {
+ROUTES = {
     "chat": "/v1/chat/completions/render",
     "completion": "/v1/completions/render",
     "messages": "/v1/messages/render",
@@ -106,8 +113,12 @@ class Pair:
         if name == "awkward":
             cpu = str(min(os.sched_getaffinity(0)))
             how = {"launcher": ("taskset", "-c", cpu, BIN / "tokenside")}
+        if name == "planted":
+            self._folder = tempfile.TemporaryDirectory()
+            self.faults = Faults(Path(self._folder.name))
+            own, how = (*own, *self.faults.flags), {"env": self.faults.env}
         self.sidecar = Sidecar(source, *shared, *own, **how)
-        self.stock = Stock(self.model, *shared)
+        self.stock = Stock(self.model, *shared, *engine_hashes.FLAGS)
         self.client = self.sidecar.client
         self._named = RenderClient(self.sidecar.address, timeout=120, metadata=_ID)
 
@@ -120,102 +131,120 @@ class Pair:
         self.sidecar.stop()
         self.stock.stop()
 
-    def same(self, body, typed=True, api=None):
+    def renders(self, body, **how):
+        """`same`, for a request that must not be refused. Returns stock's reply."""
+        reply = self.same(body, **how)
+        assert reply is not None, self.stock.post(ROUTES[how.get("api") or _api_of(body)], body)
+        return reply
+
+    def refuses(self, body, **how):
+        assert self.same(body, **how) is None
+
+    def renders_if(self, condition, body, **how):
+        """For a request that must be rendered on some models or versions, and refused on others."""
+        return self.renders(body, **how) if condition else self.refuses(body, **how)
+
+    def same(self, body, typed=True, api=None, aside=None, may_step_aside=()):
         """Asserts that every way to the sidecar gives stock's whole reply, or refuses as it does.
 
-        Returns stock's reply, or None for a refusal. Unless `typed` is false, the typed form must
-        be able to say any request that is rendered.
+        Returns stock's reply, or None for a refusal. Only a test of generated requests, which then
+        checks that enough of them were rendered, should leave open which of the two it expects.
+
+        A reply must come from every fast path that is on and applies. `aside` names those that
+        must step aside instead, each with its reason, and `may_step_aside` those that may.
+
+        The typed form must be able to say any request that is rendered. If `typed` is false it need
+        not, and if it is None the typed form is not tried.
         """
-        if not api:
-            is_chat = b"messages" in body if isinstance(body, bytes) else "prompt" not in body
-            api = "chat" if is_chat else "completion"
-        path, single, call = _ROUTES[api], api != "completion", getattr(self._named, api)
-        status, expected = self.stock.post(path, body, _ID)
-        our_status, ours = self.sidecar.post(path, body, _ID)
-        has_types = api in ("chat", "completion")
-        message = to_typed(body) if has_types and not isinstance(body, bytes) else None
-        forms = [body] if message is None else [body, message]
+        api = api or _api_of(body)
         payload = "tensors" if isinstance(body, bytes) else body.get("mm_payload", "tensors")
         options = {"return_generation": True, "media_payload": f"MEDIA_PAYLOAD_{payload.upper()}"}
+        has_types = typed is not None and api in ("chat", "completion")
+        message = to_typed(body) if has_types and not isinstance(body, bytes) else None
+        forms, call = [body] if message is None else [body, message], getattr(self._named, api)
+
+        status, expected = self.stock.post(ROUTES[api], body, _ID)
+        before = self.sidecar.path_counts()
+        our_status, ours = self.sidecar.post(ROUTES[api], body, _ID)
         if status != 200:
             # Where stock fails with a 500, the fault is still the request's.
             assert our_status in ((400, 422) if status == 500 else (status,)), (expected, ours)
             assert ours["error"].keys() == expected["error"].keys()
             assert status == 500 or ours["error"]["type"] == expected["error"]["type"]
+            if payload == "metadata" and not at_least(0, 35):
+                status, expected = self._metadata_from_tensors(api, body)
+                before = self.sidecar.path_counts()
+        else:
+            assert our_status == 200, ours
+            assert _each(decoded, ours) == _each(decoded, expected)
+        if status != 200:
             for form in forms:
                 with pytest.raises(CallError) as caught:
                     call(form, media_payload=options["media_payload"])
                 assert caught.value.code.name == _CODES.get(our_status, "INVALID_ARGUMENT")
             return None
-        assert our_status == 200, ours
         assert message is not None or not (typed and has_types)
-        replies = [_decoded(one) for one in ([expected] if single else expected)]
-        assert [_decoded(one) for one in ([ours] if single else ours)] == replies
         for form in forms:
-            prompts = call(form, **options)
-            assert [_as_reply(p) for p in ([prompts] if single else prompts)] == replies
+            assert _each(as_reply, call(form, **options)) == _each(decoded, expected)
+        counts = self.sidecar.path_counts() - before
+        aside = {path: why for path, why in (aside or {}).items() if path in self.paths_on}
+        stepped_aside = {
+            (path, why)
+            for path, why in _fallbacks(counts)
+            if why == "error" or not (path in may_step_aside or why == "tensors" == payload)
+        }
+        wanted = self._paths_for(api, body, payload, expected).difference(aside, may_step_aside)
+        calls = len(forms) + (our_status == 200)
+        assert stepped_aside == set(aside.items())
+        assert {path: counts[path] for path in wanted} == dict.fromkeys(wanted, calls)
         return expected
 
-    def renders(self, body, typed=True):
-        """`same`, for a request that must not be refused."""
-        reply = self.same(body, typed)
-        assert reply is not None, self.sidecar.post("/v1/chat/completions/render", body)
-        return reply
+    @contextmanager
+    def no_fast_path_raising(self):
+        """One that raises steps aside, so the reply does not show it."""
+        before = self.sidecar.path_counts()
+        yield
+        assert "error" not in dict(_fallbacks(self.sidecar.path_counts() - before)).values()
 
     def paths(self, body, **options):
         """The fast paths that one call used, and the reasons of those that stepped aside."""
-        before = self.sidecar.metrics()
+        before = self.sidecar.path_counts()
         (self.client.completion if "prompt" in body else self.client.chat)(body, **options)
-        grown = [key for key, value in self.sidecar.metrics().items() if value > before[key]]
-        used = {key[1] for key in grown if key[0] == "tokenside_fast_path_total"}
-        return used, {key[2] for key in grown if key[0] == "tokenside_fast_path_fallbacks_total"}
+        grown = self.sidecar.path_counts() - before
+        return {key for key in grown if isinstance(key, str)}, {why for _, why in _fallbacks(grown)}
+
+    @cached_property
+    def paths_on(self):
+        return {path.name for path in self.client.model_info().fast_paths if path.enabled}
+
+    def _paths_for(self, api, body, payload, reply):
+        """The fast paths that a rendered request is to take, but for `history`."""
+        paths = {"inline", "reply"} if api in ("chat", "completion") else {"inline"}
+        body = json.loads(body) if isinstance(body, bytes) else body
+        if api == "completion":
+            paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
+        elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
+            paths |= {"template", "tokenizer"}
+            paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()
+        return paths & self.paths_on
+
+    def _metadata_from_tensors(self, api, body):
+        """Before 0.35 only gRPC has that payload. It is vLLM's reply with tensors, less those."""
+        status, reply = self.stock.post(ROUTES[api], body | {"mm_payload": "tensors"}, _ID)
+        if status == 200:
+            reply["features"]["kwargs_data"] = None
+        return status, reply
 
 
-def _unpacked(data):
-    """Serialized tensors differ in field order between processes."""
-    item = msgspec.msgpack.decode(data) if data else None
-    for element in (item or {}).values():
-        # Where the item stood in the batch that was first processed, which vLLM's cache decides.
-        element["field"][1].pop("slices", None)
-    return item
+def _fallbacks(counts):
+    return [key for key in counts if isinstance(key, tuple)]
 
 
-def _decoded(reply):
-    if not reply["features"]:
-        return reply
-    features = dict(reply["features"])
-    for key in ("kwargs_data", "mm_metadata"):
-        features[key] = features[key] and {
-            modality: [_unpacked(item and base64.b64decode(item)) for item in items]
-            for modality, items in features[key].items()
-        }
-    return reply | {"features": features}
+def _api_of(body):
+    is_chat = b"messages" in body if isinstance(body, bytes) else "prompt" not in body
+    return "chat" if is_chat else "completion"
 
 
-def _as_reply(prompt):
-    """vLLM's HTTP reply, rebuilt from nothing but a `RenderedPrompt`."""
-
-    def by_modality(value):
-        modalities = {feature.modality for feature in prompt.features}
-        lists = {m: [value(f) for f in prompt.features if f.modality == m] for m in modalities}
-        return lists if any(item for items in lists.values() for item in items) else None
-
-    features = {
-        "mm_hashes": by_modality(lambda f: f.hash),
-        "mm_placeholders": by_modality(
-            lambda f: {"offset": f.offset, "length": f.length, "is_embed": f.is_embed[:] or None}
-        ),
-        "kwargs_data": by_modality(lambda f: _unpacked(f.tensors)),
-        "kwargs_refs": None,
-        "mm_metadata": by_modality(lambda f: _unpacked(f.metadata)),
-    }
-    offsets = [feature.offset for feature in prompt.features]
-    assert offsets == sorted(offsets)
-    rest = json.loads(prompt.generation.request_json)
-    assert (prompt.model, prompt.cache_salt) == (rest["model"] or "", rest["cache_salt"] or "")
-    return rest | {
-        "token_ids": prompt.token_ids[:],
-        "features": features if prompt.features else None,
-        "sampling_params": json.loads(prompt.generation.sampling_params_json),
-        "parse_context": json.loads(prompt.generation.parse_context_json or "null"),
-    }
+def _each(convert, reply):
+    """A completion's reply is a list, and the others' is not."""
+    return list(map(convert, reply if isinstance(reply, list) else [reply]))

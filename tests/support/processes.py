@@ -3,12 +3,14 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +26,9 @@ STOCK_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 _handed_out = set()
+_PATH_SERIES = re.compile(
+    r'^tokenside_fast_path(?:_fallbacks)?_total{path="(\w+)"(?:,reason="(\w+)")?} (.+)$', re.M
+)
 
 
 def free_port():
@@ -157,6 +162,16 @@ class Sidecar(Process):
         command = [*launcher, "serve", model, *listeners, "--workers", "1", *flags]
         super().__init__(command, port, env, cwd)
         self.client = RenderClient(self.address, timeout=120)
+
+    def path_counts(self):
+        """How often each fast path ran, and each (path, reason) stepped aside. Quick to read."""
+        text = http_call(self.probe_port, "/metrics")[1].decode()
+        return Counter(
+            {
+                (path, reason) if reason else path: float(count)
+                for path, reason, count in _PATH_SERIES.findall(text)
+            }
+        )
 
     def workers(self):
         (parent,) = psutil.Process(self.popen.pid).children()

@@ -8,9 +8,12 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+
+from tokenside.providers.upstream.version import INSTALLED, at_least
 
 from .folders import ROOT
 from .processes import STOCK_ENV, Process, free_port, wait_for
@@ -20,7 +23,9 @@ from .processes import STOCK_ENV, Process, free_port, wait_for
 def _launcher():
     return subprocess.Popen(
         [sys.executable, "-m", "tests.support.stock"],
-        env=os.environ | STOCK_ENV | {"VLLM_CACHE_ROOT": str(ROOT / ".cache" / "vllm")},
+        env=os.environ
+        | STOCK_ENV
+        | {"VLLM_CACHE_ROOT": str(ROOT / ".cache" / f"vllm-{INSTALLED}")},
         cwd=ROOT,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -61,7 +66,13 @@ def _fill_inspection_cache(model):
     for name in json.loads(config.read_text())["architectures"] if config.exists() else names:
         entry = ModelRegistry.models[name]
         info = _ModelInfo.from_model_cls(entry.load_model_cls())
-        entry._save_modelinfo_to_cache(info, entry._get_module_hash())
+        if at_least(0, 34):
+            module_hash = entry._get_module_hash()
+        else:
+            module_hash = entry._get_modelinfo_module_hash(
+                Path(find_spec(entry.module_name).origin)
+            )
+        entry._save_modelinfo_to_cache(info, module_hash)
 
 
 def _serve_orders():

@@ -1,9 +1,13 @@
-"""Says a JSON request again in typed fields, as a gateway would."""
+"""Says a JSON request again in typed fields, as a gateway would, and the other way round."""
 
 import base64
 import json
 
+from google.protobuf.json_format import MessageToDict
+
 from tokenside.v1 import request_pb2 as pb
+
+from .bodies import image, text
 
 _PLAIN = (
     "model",
@@ -46,6 +50,8 @@ def _completion(body):
 
 
 def _chat(body):
+    if body.get("tool_choice", "") is None or body.get("tools") == []:
+        raise ValueError("in some versions of vLLM these differ from an absent field")
     messages = [_message(dict(message)) for message in body.pop("messages")]
     tools = [_tool(dict(tool["function"])) for tool in body.pop("tools", [])]
     choice = body.pop("tool_choice", None)
@@ -84,3 +90,52 @@ def _part(part):
     return pb.ContentPart(
         media=pb.Media(detail=image.get("detail"), uuid=part.get("uuid"), **source)
     )
+
+
+def from_typed(request):
+    """The JSON body that the protos' comments promise for a request that the sidecar accepts."""
+    body = {}
+    for field, value in request.ListFields():
+        if field.name == "extra_json":
+            body |= json.loads(value)
+        elif field.name.endswith("_json"):
+            body[field.name.removesuffix("_json")] = json.loads(value)
+        elif field.name in _PLAIN:
+            body[field.name] = value
+    if request.truncation_side:
+        body["truncation_side"] = ["left", "right"][request.truncation_side - 1]
+    if isinstance(request, pb.Completion):
+        return body | {"prompt": request.texts[:] or [t.token_ids[:] for t in request.token_lists]}
+    if request.tools:
+        body["tools"] = [{"type": "function", "function": _function(t)} for t in request.tools]
+    if kind := request.tool_choice.WhichOneof("choice"):
+        named = {"type": "function", "function": {"name": request.tool_choice.function}}
+        body["tool_choice"] = request.tool_choice.mode if kind == "mode" else named
+    return body | {"messages": list(map(_json_message, request.messages))}
+
+
+def _function(tool):
+    function = MessageToDict(tool, preserving_proto_field_name=True)
+    if schema := function.pop("parameters_json", None):
+        function["parameters"] = json.loads(schema)
+    return function
+
+
+def _json_message(message):
+    turn = MessageToDict(message, preserving_proto_field_name=True)
+    if turn.pop("parts", None):
+        turn["content"] = list(map(_json_part, message.parts))
+    for call, one in zip(turn.get("tool_calls", ()), message.tool_calls, strict=True):
+        call.clear()
+        function = {"name": one.name, "arguments": one.arguments}
+        call.update(id=one.id, type="function", function=function)
+    return turn
+
+
+def _json_part(part):
+    if part.HasField("text"):
+        return text(part.text)
+    media = part.media
+    made = image(media.data or media.url, **{"uuid": media.uuid} if media.HasField("uuid") else {})
+    made["image_url"] |= {"detail": media.detail} if media.detail else {}
+    return made

@@ -1,0 +1,83 @@
+"""Faults that a test can switch on in a running sidecar, long after its start-up check.
+
+The sidecar loads this file as a tool parser plugin. The file named by PLANTED_FAULT says which
+fault is on, and perhaps in which process.
+"""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Faults:
+    def __init__(self, folder):
+        self._file = folder / "fault"
+        self._file.write_text("")
+        self.flags = ("--tool-parser-plugin", __file__)
+        self.env = {"PLANTED_FAULT": str(self._file)}
+
+    @contextmanager
+    def on(self, name, pid=""):
+        self._file.write_text(f"{name}:{pid}")
+        try:
+            yield
+        finally:
+            self._file.write_text("")
+
+
+def _is_on(name):
+    fault, _, pid = Path(os.environ["PLANTED_FAULT"]).read_text().partition(":")
+    return fault == name and pid in ("", str(os.getpid()))
+
+
+def _wrap(owner, method):
+    def replace(wrapper):
+        real = getattr(owner, method)
+        setattr(owner, method, lambda *args, **kwargs: wrapper(real, *args, **kwargs))
+
+    return replace
+
+
+def _plant():
+    from tokenside.core.errors import RequestError
+    from tokenside.providers.media.connector import RequestMedia
+    from tokenside.providers.render.fast.image_layout import ImageLayout
+    from tokenside.providers.render.fast.template import DirectTemplate
+    from tokenside.providers.render.fast.tokenizer import FastTokenizer
+    from tokenside.providers.render.options import OptionalFields
+
+    @_wrap(FastTokenizer, "encode")
+    def _(real, self, text, *rest):
+        return real(self, text + "wrong" * _is_on("wrong tokens"), *rest)
+
+    @_wrap(DirectTemplate, "render")
+    def _(real, self, turns, params):
+        if _is_on("template raises"):
+            raise ValueError(f"cannot render {turns}")
+        if _is_on("wrong text once"):
+            Path(os.environ["PLANTED_FAULT"]).write_text("")
+            return "wrong"
+        return real(self, turns, params)
+
+    @_wrap(ImageLayout, "lay_out")
+    def _(real, *args):
+        if _is_on("wrong refusal"):
+            raise RequestError("The images are too large.")
+        return real(*args)
+
+    # The next two are outside the fast paths. The second runs inside a call of vLLM's.
+    @_wrap(OptionalFields, "add_fields")
+    def _(real, self, results, request, parsed, run):
+        if _is_on("own code raises") and "secret" in str(parsed.body.messages):
+            raise ValueError(f"cannot finish {parsed.body.messages}")
+        return real(self, results, request, parsed, run)
+
+    @_wrap(RequestMedia, "is_at_hand")
+    def _(real, self, url):
+        if _is_on("connector raises") and self.image_files:
+            self.attachments, url = None, "attachment:0"
+        return real(self, url)
+
+
+if "PLANTED_FAULT" in os.environ:
+    _plant()
