@@ -5,7 +5,7 @@ from math import log10
 from .contenders import OURS, RUST, STOCK
 
 _COLOURS = {OURS: "#0072b2", RUST: "#e69f00", STOCK: "#999999"}
-_LEFT, _DECADE, _BAR, _TOP = 120, 150, 15, 56
+_LEFT, _DECADE, _BAR, _TOP = 140, 140, 15, 56
 _TICKS = (0.1, 1, 10, 100)
 
 
@@ -28,6 +28,8 @@ def chart(workloads: dict[str, dict]) -> str:
         y = _TOP + row * _BAR * 4
         parts.append(f'<text x="10" y="{y + 26}">{workload}</text>')
         for name, colour in _COLOURS.items():
+            if name not in servers:
+                continue
             ms = servers[name]["cpu_ms"]
             size = f'width="{_width(ms)}" height="{_BAR - 2}"'
             parts.append(f'<rect x="{_LEFT}" y="{y}" {size} fill="{colour}"/>')

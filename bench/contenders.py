@@ -5,22 +5,27 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tests.support.pair import ROUTES
 from tests.support.processes import BIN, STOCK_ENV, Process, Sidecar, free_port
+from tests.support.typed import to_typed
 from tests.support.vocabularies import package_file
 
-from .workloads import BATCH_SIZE, MODEL_NAME
+from .conversations import MODEL_NAME
+from .workloads import BATCH_SIZE, MODELS, Workload
 
-_FLAGS = ("--served-model-name", MODEL_NAME, "--tool-call-parser", "hermes")
-PYTHON_FLAGS = (*_FLAGS, "--enable-auto-tool-choice")
+OURS, STOCK, RUST = "Tokenside", "vllm launch render", "vllm-rs render"
 Answer = tuple[list[int], list[str]]
 """Token IDs and image hashes."""
+Call = Callable[[], list[Any]]
+"""Sends what is already encoded, and gives a reply for each request."""
 
 
 @cache
@@ -30,8 +35,21 @@ def folder(name: str) -> str:
     return subprocess.check_output(command, text=True).strip()
 
 
+def python_flags(model: str) -> tuple[str, ...]:
+    return *_flags(model), "--enable-auto-tool-choice"
+
+
+def _flags(name: str) -> tuple[str, ...]:
+    model = MODELS[name]
+    return "--served-model-name", MODEL_NAME, "--tool-call-parser", model.tool_parser, *model.flags
+
+
 def cpu_seconds(pid: int) -> float:
     return time.clock_gettime((~pid << 3) | 2)  # Linux's clock ID for a process's CPU time.
+
+
+def encoded(body: dict) -> bytes:
+    return json.dumps(body).encode()
 
 
 class Contender:
@@ -44,19 +62,13 @@ class Contender:
         self._connection.close()
         self._connection.connect()
 
-    def send(self, body: bytes) -> Any:
-        headers = {"Content-Type": "application/json"}
-        self._connection.request("POST", "/v1/chat/completions/render", body, headers)
-        reply = self._connection.getresponse()
-        data = reply.read()
-        assert reply.status == 200, data[:500]
-        return data
-
-    def calls(self, bodies: list[bytes], batched: bool) -> Iterator[list[Any]]:
-        """The replies of each call. The HTTP routes have no batches."""
-        return ([self.send(body)] for body in bodies)
+    def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
+        """The HTTP routes have no batches, typed fields or block hashes."""
+        return [partial(self._post, workload.api, encoded(workload.rewrite(c))) for c in chats]
 
     def answer(self, reply: Any) -> Answer:
+        if not isinstance(reply, bytes | str):
+            return reply.token_ids[:], [feature.hash for feature in reply.features]
         parsed = json.loads(reply)
         features = parsed.get("features")
         return parsed["token_ids"], features["mm_hashes"]["image"] if features else []
@@ -72,47 +84,62 @@ class Contender:
                 total += process.memory_full_info().pss
         return total / 1e6
 
+    def _post(self, api: str, body: bytes) -> list[bytes]:
+        self._connection.request("POST", ROUTES[api], body, {"Content-Type": "application/json"})
+        reply = self._connection.getresponse()
+        data = reply.read()
+        assert reply.status == 200, data[:500]
+        return [data]
+
+
+class PlainChatOnly(Contender):
+    def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
+        return [partial(self._post, "chat", encoded(chat)) for chat in chats]
+
 
 class OverGrpc(Contender):
     server: Sidecar
 
-    def send(self, body: bytes) -> Any:
-        return self.server.client.chat(body)
+    def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
+        if workload.transport == "http":
+            return super().calls(workload, chats)
+        client, encode = self.server.client, to_typed if workload.transport == "typed" else encoded
+        bodies = [encode(workload.rewrite(chat)) for chat in chats]
+        if workload.transport == "batch":
+            batches = [bodies[at : at + BATCH_SIZE] for at in range(0, len(bodies), BATCH_SIZE)]
+            return [lambda b=some: [one.prompts[0] for one in client.batch(b)] for some in batches]
+        hashes = (
+            {"block_hashes": {"block_size": workload.block_size}} if workload.block_size else {}
+        )
+        send = partial(getattr(client, workload.api), **hashes)
+        return [lambda body=body: [send(body)] for body in bodies]
 
-    def calls(self, bodies: list[bytes], batched: bool) -> Iterator[list[Any]]:
-        if not batched:
-            return super().calls(bodies, batched)
-        batches = (bodies[at : at + BATCH_SIZE] for at in range(0, len(bodies), BATCH_SIZE))
-        return ([one.prompts[0] for one in self.server.client.batch(some)] for some in batches)
 
-    def answer(self, reply: Any) -> Answer:
-        return reply.token_ids[:], [feature.hash for feature in reply.features]
-
-
-def _peer(command: list[Any], env: dict[str, str]) -> Contender:
+def _listening(command: list[Any], env: dict[str, str]) -> Process:
     port = free_port()
-    return Contender(Process([*command, "--host", "127.0.0.1", "--port", port], port, env))
+    return Process([*command, "--host", "127.0.0.1", "--port", port], port, env)
 
 
 def stock(model: str) -> Contender:
-    quiet = "--disable-uvicorn-access-log"
-    return _peer([BIN / "vllm", "launch", "render", model, *PYTHON_FLAGS, quiet], STOCK_ENV)
+    command = [BIN / "vllm", "launch", "render", folder(model), *python_flags(model)]
+    return Contender(_listening([*command, "--disable-uvicorn-access-log"], STOCK_ENV))
 
 
-def rust(model: str) -> Contender:
-    command = [package_file("vllm", "vllm-rs"), "render", model, *_FLAGS, "--max-model-len", 131072]
-    return _peer(command, {"VLLM_LOGGING_LEVEL": "WARNING"})
+def rust(model: str) -> Contender | None:
+    if (own := MODELS[model].rust_flags) is None:
+        return None
+    command = [package_file("vllm", "vllm-rs"), "render", folder(model), *_flags(model), *own]
+    command += ["--max-model-len", MODELS[model].context]
+    return PlainChatOnly(_listening(command, {"VLLM_LOGGING_LEVEL": "WARNING"}))
 
 
-OURS, OURS_HTTP, STOCK, RUST = (
-    "Tokenside",
-    "Tokenside, HTTP",
-    "vllm launch render",
-    "vllm-rs render",
-)
-CONTENDERS: dict[str, Callable[[str], Contender]] = {
+def tokenside(model: str, program: Path = BIN / "tokenside") -> Contender:
+    flags = *python_flags(model), "--workers", "2"
+    return OverGrpc(Sidecar(folder(model), *flags, launcher=(program,)))
+
+
+CONTENDERS: dict[str, Callable[[str], Contender | None]] = {
     STOCK: stock,
     RUST: rust,
-    OURS: lambda model: OverGrpc(Sidecar(model, *PYTHON_FLAGS)),
-    OURS_HTTP: lambda model: Contender(Sidecar(model, *PYTHON_FLAGS)),
+    OURS: tokenside,
 }

@@ -7,10 +7,10 @@ import time
 from tests.support.processes import Sidecar
 from tokenside.client import AsyncRenderClient
 
-from .contenders import PYTHON_FLAGS, OverGrpc, folder
+from .contenders import OverGrpc, encoded, folder, python_flags
+from .conversations import Conversations
 from .render import progress
 from .report import table
-from .workloads import Workloads
 
 _OPEN_CALLS = 4
 _SIZES = {"short": 6000, "agent": 800, "document": 200, "new_image": 120}
@@ -42,11 +42,13 @@ def measure(server: OverGrpc, requests: list[bytes]) -> list[float]:
 
 
 def main() -> None:
-    source, rows, memory = Workloads(), [], []
-    workloads = {name: source.requests(name, size) for name, size in _SIZES.items()}
+    source, rows, memory = Conversations(), [], []
+    workloads = {name: [*map(encoded, source.chats(name, size))] for name, size in _SIZES.items()}
     for workers in (1, 2):
         progress(f"Running with --workers {workers}")
-        with Sidecar(folder("qwen2.5-vl"), *PYTHON_FLAGS, "--workers", workers) as sidecar:
+        with Sidecar(
+            folder("qwen2.5-vl"), *python_flags("qwen2.5-vl"), "--workers", workers
+        ) as sidecar:
             server = OverGrpc(sidecar)
             rows += ([f"`{n}`", workers, *measure(server, some)] for n, some in workloads.items())
             own = max(worker.memory_full_info().uss for worker in sidecar.workers()) / 1e6

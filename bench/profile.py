@@ -1,4 +1,7 @@
-"""`python -m bench.profile WORKLOAD...`: where a worker's time goes, with no transport."""
+"""`python -m bench.profile WORKLOAD...`: where a worker's time goes, with no transport.
+
+The workloads must be on one model.
+"""
 
 import asyncio
 import cProfile
@@ -7,43 +10,69 @@ import pstats
 import sys
 import time
 
+from tests.support.typed import to_typed
 from tokenside.core.fast_paths import FAST_PATHS
 from tokenside.core.settings import RenderSettings
 from tokenside.providers.loading.environment import prepare_for_rendering
-from tokenside.v1.render_pb2 import RenderChatRequest
+from tokenside.sidecar.frames import Kind, Work
+from tokenside.v1 import render_pb2 as pb
 
-from .contenders import PYTHON_FLAGS, folder
-from .workloads import SIZES, TEXT, Workloads
+from .contenders import encoded, folder, python_flags
+from .conversations import Conversations
+from .workloads import WORKLOADS, Workload
 
 
-async def main(workloads: list[str]) -> None:
-    model_name = "qwen2.5" if set(workloads) <= set(TEXT) else "qwen2.5-vl"
-    settings = RenderSettings((folder(model_name), *PYTHON_FLAGS))
+def as_job(workload: Workload, chat: dict) -> tuple[Kind, bytes]:
+    body = encoded(workload.rewrite(chat))
+    if workload.transport == "http":
+        return Kind.HTTP_CHAT, body
+    if workload.api == "messages":
+        return Kind.GRPC_MESSAGES, pb.RenderMessagesRequest(anthropic_json=body).SerializeToString()
+    if workload.api == "responses":
+        return Kind.GRPC_RESPONSES, pb.RenderResponsesRequest(openai_json=body).SerializeToString()
+    request = pb.RenderChatRequest(openai_json=body)
+    if workload.transport == "typed":
+        request.chat.CopyFrom(to_typed(chat))
+    if workload.block_size:
+        request.options.block_hashes.block_size = workload.block_size
+    return Kind.GRPC_CHAT, request.SerializeToString()
+
+
+async def main(names: list[str]) -> None:
+    (model_name,) = {WORKLOADS[name].model for name in names}
+    settings = RenderSettings((folder(model_name), *python_flags(model_name)))
     gc.disable()
     prepare_for_rendering(settings.limits.max_image_pixels)
+    from tokenside.core.heap import keep_freed_memory
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
-    from tokenside.sidecar.frames import Kind, Work
     from tokenside.sidecar.handlers import Handlers
 
-    handlers = Handlers(Model(settings, lambda _: None))
-    job, source = Work(0, Kind.GRPC_CHAT, frozenset(FAST_PATHS), "profile"), Workloads()
+    model, source = Model(settings, lambda _: None), Conversations()
+    handlers, paths = Handlers(model), frozenset(FAST_PATHS).difference(model.info.paths_off)
+    keep_freed_memory()
     gc.freeze()
     gc.enable()
-    for workload in workloads:
+    for name in names:
+        workload = WORKLOADS[name]
         for profiler in (None, None, cProfile.Profile()):
-            bodies = source.requests(workload, SIZES[workload])
-            messages = [RenderChatRequest(openai_json=b).SerializeToString() for b in bodies]
+            jobs = [
+                as_job(workload, c) for c in source.chats(workload.conversations, workload.size)
+            ]
             start = time.process_time()
             if profiler:
                 profiler.enable()
-            for message in messages:
-                await handlers.answer(job, message, Run(job.paths, RequestMedia(settings.limits)))
+            for kind, body in jobs:
+                run = Run(paths, RequestMedia(settings.limits))
+                await handlers.answer(Work(0, kind, paths, "profile"), body, run)
+                for _, error in run.faults:
+                    raise error
             if profiler:
                 pstats.Stats(profiler).strip_dirs().sort_stats("cumulative").print_stats(70)
             else:
-                print(f"{workload}: {(time.process_time() - start) / len(bodies) * 1e3:.2f} ms")
+                ms = (time.process_time() - start) / len(jobs) * 1e3
+                print(f"{name}: {ms:.2f} ms, off: {model.info.paths_off}, last: {run.report}")
 
 
 if __name__ == "__main__":

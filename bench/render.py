@@ -5,47 +5,58 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from .chart import chart
-from .contenders import CONTENDERS, OURS, OURS_HTTP, STOCK, Answer, Contender, folder
+from .contenders import CONTENDERS, OURS, STOCK, Answer, Contender, tokenside
+from .conversations import Conversations
 from .report import print_report
-from .workloads import BATCHED, IMAGES, SIZES, TEXT, Workloads
+from .workloads import MODELS, WORKLOADS, Workload
 
-MODELS = {"qwen2.5": TEXT, "qwen2.5-vl": IMAGES}
 _ROUNDS = 4  # The servers take turns, so that a slow minute of the machine falls on all alike.
+_WARM_UP_REQUESTS = 12
+_FOOTPRINTS = {
+    "qwen2.5": ("short", "agent", "document"),
+    "qwen2.5-vl": ("new_image", "odd_image", "image_chat"),
+}
+Starters = dict[str, Callable[[str], Contender | None]]
 
 
 def progress(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def measure(servers: dict[str, Contender], requests: list[bytes], batched: bool) -> dict[str, dict]:
+def measure(
+    servers: dict[str, Contender], workload: Workload, chats: list[dict]
+) -> dict[str, dict]:
     waits: dict[str, list[float]] = {name: [] for name in servers}
     answers: dict[str, list[Answer]] = {name: [] for name in servers}
     cpu = dict.fromkeys(servers, 0.0)
-    size = -(-len(requests) // _ROUNDS)
-    for first in range(0, len(requests), size):
+    size = -(-len(chats) // _ROUNDS)
+    for first in range(0, len(chats), size):
         for name, server in servers.items():
+            calls, replies = server.calls(workload, chats[first : first + size]), []
             server.connect()
-            replies, before = [], sum(server.cpu())
-            start = time.perf_counter()
-            for some in server.calls(requests[first : first + size], batched):
-                waits[name].append(time.perf_counter() - start)
-                replies += some
+            before = sum(server.cpu())
+            for call in calls:
                 start = time.perf_counter()
+                replies += call()
+                waits[name].append(time.perf_counter() - start)
             cpu[name] += sum(server.cpu()) - before
             answers[name] += map(server.answer, replies)
+    expected = answers.get(STOCK)
     return {
         name: {
-            "requests": len(requests),
+            "requests": len(chats),
             "tokens": statistics.mean(len(ids) for ids, _ in answers[name]),
-            "cpu_ms": cpu[name] / len(requests) * 1e3,
+            "cpu_ms": cpu[name] / len(chats) * 1e3,
             "median_ms": statistics.median(waits[name]) * 1e3,
             "p99_ms": statistics.quantiles(waits[name], n=100, method="inclusive")[98] * 1e3,
-            "other_tokens": _differing(answers[name], answers[STOCK], 0),
-            "other_hashes": _differing(answers[name], answers[STOCK], 1),
+            "other_tokens": expected and _differing(answers[name], expected, 0),
+            "other_hashes": expected and _differing(answers[name], expected, 1),
         }
         for name in servers
     }
@@ -55,56 +66,64 @@ def _differing(answers: list[Answer], expected: list[Answer], part: int) -> int:
     return sum(one[part] != other[part] for one, other in zip(answers, expected, strict=True))
 
 
-def compare(model: str, workloads: list[str], source: Workloads) -> dict[str, dict]:
+def compare(model: str, names: list[str], starters: Starters) -> dict[str, dict]:
     with ExitStack() as stack:
         progress(f"Starting the servers on {model}")
-        servers = {name: start(folder(model)) for name, start in CONTENDERS.items()}
+        servers = {name: server for name, start in starters.items() if (server := start(model))}
         for server in servers.values():
             stack.callback(server.server.stop)
         for server in servers.values():
             server.server.wait_ready()
-        results = {}
-        for workload in workloads:
-            progress(f"Running {workload}")
-            for size in (12, SIZES[workload]):  # The first is a warm-up, on other requests.
-                requests = source.requests(workload, size)
-                results[workload] = measure(servers, requests, workload == BATCHED)
+        source, results = Conversations(), {}
+        for name in names:
+            progress(f"Running {name}")
+            workload = WORKLOADS[name]
+            for size in (_WARM_UP_REQUESTS, workload.size):
+                chats = source.chats(workload.conversations, size)
+                results[name] = measure(servers, workload, chats)
         return results
 
 
-def footprint(model: str, source: Workloads) -> dict[str, dict]:
+def footprint(model: str, starters: Starters) -> dict[str, dict]:
     """Each server alone on the machine: it would share pages of vLLM with another."""
-    requests = [body for name in MODELS[model] for body in source.requests(name, SIZES[name] // 2)]
-    results = {}
-    for name, start in CONTENDERS.items():
-        if name != OURS_HTTP:
-            progress(f"Starting {name} alone on {model}")
-            server = start(folder(model))
-            with server.server:
-                for body in requests:
-                    server.send(body)
-                results[name] = {"start_s": server.server.start_seconds, "mb": server.memory_mb()}
+    source, results = Conversations(), {}
+    workloads = [WORKLOADS[name] for name in _FOOTPRINTS[model]]
+    chats = [chat for one in workloads for chat in source.chats(one.conversations, one.size // 2)]
+    for name, start in starters.items():
+        progress(f"Starting {name} alone on {model}")
+        server = start(model)
+        with server.server:
+            for call in server.calls(workloads[0], chats):
+                call()
+            results[name] = {"start_s": server.server.start_seconds, "mb": server.memory_mb()}
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="these, and no footprint")
     parser.add_argument(
-        "--only", nargs="+", choices=SIZES, help="these workloads, and no footprint"
+        "--no-stock", action="store_true", help="much quicker, but checks no answer"
     )
+    parser.add_argument("--also", type=Path, help="the `tokenside` program of another build")
     parser.add_argument("--json", type=Path, default=Path(".cache/bench.json"))
     args = parser.parse_args()
-    source, results = Workloads(), {"workloads": {}, "footprint": {}}
-    for model, workloads in MODELS.items():
-        if chosen := [name for name in workloads if name in (args.only or SIZES)]:
-            results["workloads"] |= compare(model, chosen, source)
-        if not args.only:
-            results["footprint"][model] = footprint(model, source)
+    starters = {name: one for name, one in CONTENDERS.items() if name != STOCK or not args.no_stock}
+    if args.also:
+        starters["other build"] = partial(tokenside, program=args.also)
+    results: dict[str, dict] = {"workloads": {}, "footprint": {}}
+    for model in MODELS:
+        if names := [name for name in args.only or WORKLOADS if WORKLOADS[name].model == model]:
+            results["workloads"] |= compare(model, names, starters)
+        if model in _FOOTPRINTS and not args.only:
+            results["footprint"][model] = footprint(model, starters)
     args.json.write_text(json.dumps(results, indent=1))
     print_report(results)
     args.json.with_suffix(".svg").write_text(chart(results["workloads"]))
-    rows = [row[name] for row in results["workloads"].values() for name in (OURS, OURS_HTTP)]
-    if any(row["other_tokens"] or row["other_hashes"] for row in rows):
+    if any(
+        row[OURS]["other_tokens"] or row[OURS]["other_hashes"]
+        for row in results["workloads"].values()
+    ):
         sys.exit("Tokenside's answers differ from stock vLLM's")
 
 

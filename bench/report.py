@@ -17,27 +17,32 @@ def _cell(value: object) -> str:
     return str(value)
 
 
-def _answers(row: dict) -> str:
-    counts = {what: row[f"other_{what}"] for what in ("tokens", "hashes")}
-    differences = [f"other {what} in {n} of {row['requests']}" for what, n in counts.items() if n]
-    return ", ".join(differences) or "same"
+def _differences(row: dict) -> str:
+    return " and ".join(what for what in ("tokens", "hashes") if row[f"other_{what}"])
+
+
+def _peer(row: dict | None, ours: dict) -> str:
+    if row is None:
+        return ""
+    other = f", other {_differences(row)}" if _differences(row) else ""
+    return f"{_cell(row['cpu_ms'])} ({_cell(row['cpu_ms'] / ours['cpu_ms'])}×){other}"
 
 
 def print_report(results: dict) -> None:
+    workloads = results["workloads"]
+    peers = list({name: None for rows in workloads.values() for name in rows if name != OURS})
     table(
-        ["Workload", "Server", "CPU ms", "× Tokenside's", "Median ms", "p99 ms", "Answers"],
+        ["Workload", "Tokens", "Tokenside", *peers, "Tokenside's median ms", "p99 ms"],
         (
             [
-                f"`{workload}`, {row['tokens']:,.0f} tokens" if index == 0 else "",
-                name,
-                row["cpu_ms"],
-                row["cpu_ms"] / rows[OURS]["cpu_ms"],
-                row["median_ms"],
-                row["p99_ms"],
-                _answers(row),
+                f"`{workload}`",
+                f"{rows[OURS]['tokens']:,.0f}",
+                _cell(rows[OURS]["cpu_ms"]) + ", WRONG" * bool(_differences(rows[OURS])),
+                *(_peer(rows.get(name), rows[OURS]) for name in peers),
+                rows[OURS]["median_ms"],
+                rows[OURS]["p99_ms"],
             ]
-            for workload, rows in results["workloads"].items()
-            for index, (name, row) in enumerate(rows.items())
+            for workload, rows in workloads.items()
         ),
     )
     if results["footprint"]:

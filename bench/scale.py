@@ -10,8 +10,8 @@ from tests.support.processes import Sidecar
 from tokenside.client import CallError
 
 from .contenders import OverGrpc, folder
+from .conversations import Corpus
 from .report import table
-from .workloads import Corpus
 
 _DOCUMENT_CHARS = 135_000
 

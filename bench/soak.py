@@ -20,7 +20,7 @@ from tests.support.processes import Sidecar
 from tests.support.typed import to_typed
 from tokenside.client import AsyncRenderClient, CallError
 
-from .contenders import PYTHON_FLAGS, Answer, Contender, folder, stock
+from .contenders import Answer, Contender, folder, python_flags, stock
 from .render import progress
 from .report import table
 
@@ -127,14 +127,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=50_000)
     count = parser.parse_args().requests // _REPEATS
-    model, cases = folder("qwen2.5-vl"), []
+    model, cases = "qwen2.5-vl", []
     progress(f"Asking stock vLLM for {count} answers")
     reference = stock(model)
     with reference.server as server:
         for body in distinct_bodies(count, random.Random(0)):
             status, reply = server.post("/v1/chat/completions/render", body)
             cases.append((body, reference.answer(json.dumps(reply)) if status == 200 else None))
-    with Sidecar(model, *PYTHON_FLAGS, "--workers", "2", "--cache-mb", "16") as sidecar:
+    with Sidecar(
+        folder(model), *python_flags(model), "--workers", "2", "--cache-mb", "16"
+    ) as sidecar:
         soak = Soak(sidecar, cases)
         asyncio.run(soak.run())
     table(["Outcome", "Count"], sorted(({"wrong": 0, "lost": 0} | soak.counts).items()))

@@ -1,7 +1,21 @@
 """The names of the fast paths, and how one declines a request."""
 
-FAST_PATHS = ("inline", "tokenizer", "reply", "template", "history", "image_layout")
-"""The others run only inside `inline`."""
+FAST_PATHS = (
+    "inline",
+    "tokenizer",
+    "reply",
+    "template",
+    "history",
+    "image_layout",
+    "block_hashes",
+)
+
+
+def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:
+    """Takes and gives reasons. The others run inside `inline`, and `history` needs `reply`."""
+    if "inline" in paths_off:
+        return dict.fromkeys(FAST_PATHS, paths_off["inline"]) | paths_off
+    return {"history": paths_off["reply"]} | paths_off if "reply" in paths_off else paths_off
 
 
 class StepAside(Exception):

@@ -102,9 +102,15 @@ def check_message_count(count: int, limits: Limits) -> None:
 
 def write(value: object) -> bytes:
     try:
-        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+        return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
     except TypeError:  # An integer above 64 bits.
-        return json.dumps(value, separators=(",", ":"), default=lambda ids: ids.tolist()).encode()
+        return json.dumps(value, separators=(",", ":")).encode()
+
+
+def write_ids(packed: bytes) -> bytes:
+    import numpy as np  # Here, as the front reads JSON too and has no other use for it.
+
+    return orjson.dumps(np.frombuffer(packed, np.uint32), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _parse(text: bytes | str) -> Any:

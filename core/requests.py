@@ -1,5 +1,6 @@
 """A render request, whichever way it arrived."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -17,6 +18,33 @@ class BlockHashing:
     tower_lora: bool
 
 
+class TypedChat(ABC):
+    """A chat that came in typed fields. Each method builds its result anew."""
+
+    @abstractmethod
+    def __call__(self) -> Json:
+        """The whole body."""
+
+    @abstractmethod
+    def message_bytes(self) -> list[bytes]:
+        """Equal bytes mean equal messages."""
+
+    @abstractmethod
+    def message(self, index: int) -> tuple[Json, dict[str, bytes]]:
+        """With its attachments, under URLs that no other message gets."""
+
+    @abstractmethod
+    def settings_bytes(self) -> bytes:
+        """Equal bytes mean equal `settings`."""
+
+    @abstractmethod
+    def settings(self) -> Json:
+        """The body with no messages."""
+
+    @abstractmethod
+    def salt(self) -> bytes: ...
+
+
 @dataclass(slots=True)
 class RenderRequest:
     api: Api
@@ -29,5 +57,6 @@ class RenderRequest:
     """None leaves it to the body's `mm_payload`."""
     want_text: bool = False
     want_generation: bool = False
+    want_ids_as_json: bool = False
     block_hashing: BlockHashing | None = None
     request_id: str | None = None

@@ -30,6 +30,20 @@ def in_prompt_order(features: Features | None) -> list[tuple[str, int, Span]]:
     return sorted(items, key=lambda item: item[2]["offset"])
 
 
+@dataclass(frozen=True, slots=True)
+class Digests:
+    """Block hashes of `size` bytes each, one after the other."""
+
+    data: bytes
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.data) // self.size
+
+    def first(self, count: int) -> "Digests":
+        return Digests(self.data[: count * self.size], self.size)
+
+
 @dataclass(slots=True)
 class Rendered:
     """One prompt."""
@@ -47,7 +61,8 @@ class Rendered:
     """The images' files, in the order of their hashes, if they were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
-    block_hashes: list[bytes] | None = None
+    block_hashes: Digests | None = None
+    ids_as_json: bytes | None = None
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):

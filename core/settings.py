@@ -7,7 +7,7 @@ from .generation import Chunking
 from .requests import Payload
 
 MIB = 1 << 20
-_CACHE_SHARES = {"segments": 0.3, "messages": 0.38, "tensors": 0.3, "layouts": 0.02}
+_CACHE_SHARES = {"conversations": 0.6, "settings": 0.08, "tensors": 0.3, "layouts": 0.02}
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,8 +20,14 @@ from ..providers.render.model import Model
 from ..providers.render.run import Run
 from . import decode
 from .frames import Kind, Work
-from .handlers import GRPC_REPLIES, Handlers, audited_item
+from .handlers import Handlers, audited_item
 
+_GRPC_REPLIES: dict[Kind, Any] = {
+    Kind.GRPC_CHAT: pb.RenderChatResponse,
+    Kind.GRPC_COMPLETION: pb.RenderCompletionResponse,
+    Kind.GRPC_MESSAGES: pb.RenderMessagesResponse,
+    Kind.GRPC_RESPONSES: pb.RenderResponsesResponse,
+}
 # The fast paths lay out images that the stock path would need gigabytes to decode.
 _MAX_PIXELS = 100_000_000
 # These say nothing of the request, and may not come again.
@@ -120,7 +126,7 @@ def _comparable(kind: Kind, outcome: bytes | Reason) -> object:
         if result.HasField("error"):
             return _comparable(kind, Reason[result.error.reason])
         return list(map(_comparable_prompt, result.prompts))
-    reply = GRPC_REPLIES[kind].FromString(outcome)
+    reply = _GRPC_REPLIES[kind].FromString(outcome)
     prompts = reply.prompts if kind is Kind.GRPC_COMPLETION else [reply.prompt]
     return list(map(_comparable_prompt, prompts))
 

@@ -35,7 +35,9 @@ _PAYLOADS: dict[int, Payload] = {
 
 def from_call(job: Work, body: bytes, limits: Limits) -> RenderRequest:
     if job.kind in HTTP_APIS:
-        request = RenderRequest(HTTP_APIS[job.kind], body, want_generation=True)
+        request = RenderRequest(
+            HTTP_APIS[job.kind], body, want_generation=True, want_ids_as_json=True
+        )
     else:
         api, message_type = _GRPC_REQUESTS[job.kind]
         request = _from_message(api, parse(message_type, body), limits)
@@ -56,7 +58,7 @@ def _from_message(api: Api, message: Any, limits: Limits) -> RenderRequest:
     if not request.body and api in ("chat", "completion"):
         match message.WhichOneof("request"):
             case "chat":
-                request.body = partial(typed.chat_body, message.chat, request.attachments, limits)
+                request.body = typed.Chat(message.chat, request.attachments, limits)
             case "completion":
                 request.body = partial(typed.completion_body, message.completion, limits)
             case None:

@@ -5,7 +5,7 @@ import itertools
 import logging
 
 from ..core.errors import Reason, RequestError
-from ..core.fast_paths import FAST_PATHS
+from ..core.fast_paths import FAST_PATHS, with_dependents
 from ..core.results import ModelInfo
 from ..core.settings import QueueSettings, RenderSettings
 from ..serving.calls import Call
@@ -80,7 +80,7 @@ class Front:
         return reply
 
     def _switch_off(self, path: str, reason: str) -> None:
-        self.info.paths_off[path] = reason
+        self.info.paths_off = with_dependents(self.info.paths_off | {path: reason})
         self._apply_paths()
 
     def _apply_paths(self) -> None:

@@ -1,7 +1,7 @@
 """In a worker: from a job's bytes to its reply's bytes."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from google.rpc.code_pb2 import Code
 
@@ -10,7 +10,6 @@ from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import Reason, RequestError
 from ..core.faults import internal_error
-from ..core.json_text import write
 from ..core.results import Rendered
 from ..providers.loading.optional import unavailable
 from ..providers.render.model import Model
@@ -23,19 +22,17 @@ from .frames import Kind, Work
 if TYPE_CHECKING:
     from ..providers.render.text import TextCodec
 
-GRPC_REPLIES: dict[Kind, Any] = {
-    Kind.GRPC_CHAT: pb.RenderChatResponse,
-    Kind.GRPC_COMPLETION: pb.RenderCompletionResponse,
-    Kind.GRPC_MESSAGES: pb.RenderMessagesResponse,
-    Kind.GRPC_RESPONSES: pb.RenderResponsesResponse,
-}
+# Each reply has its prompts, results or IDs there, and so has a batch's result.
+_FIRST_FIELD = 1
 _MAX_BATCH_REPLY_BYTES = 1 << 30  # Protobuf ends at 2 GiB, which 50 images' tensors can reach.
 
 
 class Handlers:
     def __init__(self, model: Model) -> None:
         self._model, self._limits = model, model.settings.limits
-        self._fingerprint = prompt_pb2.Fingerprint(**asdict(model.info.fingerprint))
+        self._fingerprint = prompt_pb2.Fingerprint(
+            **asdict(model.info.fingerprint)
+        ).SerializeToString()
 
     async def answer(self, job: Work, body: bytes, run: Run) -> bytes:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
@@ -48,14 +45,10 @@ class Handlers:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body), run)
         request = decode.from_call(job, body, self._limits)
         results = await self._model.pipeline.render(request, run)
-        several = request.api == "completion"
         if job.kind in decode.HTTP_APIS:
             bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
-            return write(bodies if several else bodies[0])
-        reply = GRPC_REPLIES[job.kind]()
-        for result in results:
-            self._fill(reply.prompts.add() if several else reply.prompt, result)
-        return reply.SerializeToString()
+            return b"[%s]" % b",".join(bodies) if request.api == "completion" else bodies[0]
+        return b"".join(self._prompts(results))
 
     async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> bytes:
         if len(batch.items) > self._limits.max_batch:
@@ -65,29 +58,31 @@ class Handlers:
                 "items",
                 Reason.LIMIT_EXCEEDED,
             )
-        reply, size = pb.RenderBatchResponse(), 0
+        reply, size = list[bytes](), 0
         for index, item in enumerate(batch.items):
             # Only the job's own media outlasts it, so that goes to the item an audit would check.
             media = run.media if index == audited_item(job, batch) else run.media.for_next_request()
-            own, outcome = Run(run.paths, media, run.report), reply.results.add()
+            own = Run(run.paths, media, run.report)
             try:
                 if size > _MAX_BATCH_REPLY_BYTES:
                     message = "The reply is full. Send this in another batch."
                     raise RequestError(message, None, Reason.BODY_TOO_LARGE)
                 request = decode.from_batch_item(item, self._limits)
-                for result in await self._model.pipeline.render(request, own):
-                    self._fill(outcome.prompts.add(), result)
-                size += outcome.ByteSize() if media.image_files else 0
+                outcome = self._prompts(await self._model.pipeline.render(request, own))
                 run.faults.extend(own.faults)
             except RequestError as error:
-                _fail(outcome, error)
+                outcome = [_failure(error)]
             except Exception as error:
-                _fail(outcome, internal_error(error, job.call_id))
-        return reply.SerializeToString()
+                outcome = [_failure(internal_error(error, job.call_id))]
+            size += sum(map(len, outcome))
+            reply += replies.field(_FIRST_FIELD, *outcome)
+        return b"".join(reply)
 
-    def _fill(self, prompt: prompt_pb2.RenderedPrompt, result: Rendered) -> None:
-        replies.fill(prompt, result)
-        prompt.fingerprint.CopyFrom(self._fingerprint)
+    def _prompts(self, results: list[Rendered]) -> list[bytes]:
+        pieces = []
+        for result in results:
+            pieces += replies.field(_FIRST_FIELD, *replies.as_prompt(result, self._fingerprint))
+        return pieces
 
     def _codec(self) -> "TextCodec":
         if self._model.codec is None:
@@ -96,10 +91,8 @@ class Handlers:
 
     async def _tokenize(self, request: pb.TokenizeRequest, run: Run) -> bytes:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        reply = pb.TokenizeResponse()
         ids = await self._codec().tokenize(request.model, request.text, special, run)
-        replies.set_token_ids(reply, ids)
-        return reply.SerializeToString()
+        return b"".join(replies.field(_FIRST_FIELD, ids))
 
     async def _detokenize(self, request: pb.DetokenizeRequest) -> bytes:
         codec, ids = self._codec(), request.token_ids[:]
@@ -113,8 +106,9 @@ def audited_item(job: Work, batch: pb.RenderBatchRequest) -> int:
     return job.id % len(batch.items)
 
 
-def _fail(outcome: pb.BatchResult, error: RequestError) -> None:
-    del outcome.prompts[:]
+def _failure(error: RequestError) -> bytes:
+    outcome = pb.BatchResult()
     outcome.error.code = Code.Value(error.reason.code)
     outcome.error.message, outcome.error.reason = error.message, error.reason.name
     outcome.error.field = (error.field or "").removeprefix("body.")
+    return outcome.SerializeToString()

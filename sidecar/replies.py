@@ -3,20 +3,26 @@
 import numpy as np
 import pybase64
 from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-defined]
-from google.protobuf.message import Message
 
 from tokenside.v1 import prompt_pb2
 
-from ..core.json_text import write
+from ..core.json_text import write, write_ids
 from ..core.requests import Json
-from ..core.results import Features, Rendered, in_prompt_order
+from ..core.results import Digests, Features, Rendered, in_prompt_order
+
+_IDS = prompt_pb2.RenderedPrompt.TOKEN_IDS_FIELD_NUMBER
+_FINGERPRINT = prompt_pb2.RenderedPrompt.FINGERPRINT_FIELD_NUMBER
+_BLOCK_HASHES = prompt_pb2.RenderedPrompt.BLOCK_HASHES_FIELD_NUMBER
+_DIGESTS = prompt_pb2.BlockHashes.DIGESTS_FIELD_NUMBER
+_LOW_BITS = prompt_pb2.BlockHashes.LOW_BITS_FIELD_NUMBER
 
 
-def as_json(result: Rendered, with_masks: bool) -> Json:
+def as_json(result: Rendered, with_masks: bool) -> bytes:
     assert result.generation is not None
-    ids, features = np.frombuffer(result.token_ids, np.uint32), result.features
+    features = result.features
     media = _without_masks(features) if features and not with_masks else features
-    return {"token_ids": ids, "features": media} | result.generation
+    ids = result.ids_as_json or write_ids(result.token_ids)
+    return b'{"token_ids":%s,%s' % (ids, write({"features": media} | result.generation)[1:])
 
 
 def _without_masks(features: Features) -> Json:
@@ -27,30 +33,42 @@ def _without_masks(features: Features) -> Json:
     return {**features, "mm_placeholders": spans}
 
 
-def set_token_ids(message: Message, packed: bytes) -> None:
-    """Fills field 1, a packed `fixed32`, from bytes that are already in its wire format."""
-    message.MergeFromString(b"\x0a" + _VarintBytes(len(packed)) + packed)
+def field(number: int, *content: bytes) -> list[bytes]:
+    """The wire form of a message, a string or a packed list. Long content is not copied."""
+    return [_VarintBytes(number << 3 | 2) + _VarintBytes(sum(map(len, content))), *content]
 
 
-def fill(prompt: prompt_pb2.RenderedPrompt, result: Rendered) -> None:
-    set_token_ids(prompt, result.token_ids)
-    prompt.model = result.model or ""
-    prompt.cache_salt = result.cache_salt or ""
-    prompt.text = result.text
+def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
+    """A `RenderedPrompt`'s wire form, in pieces. Its IDs are already in that form."""
+    pieces = [*field(_IDS, result.token_ids), *field(_FINGERPRINT, fingerprint)]
+    if result.block_hashes is not None:
+        pieces += field(_BLOCK_HASHES, *_block_hashes(result.block_hashes))
+    prompt = prompt_pb2.RenderedPrompt(
+        model=result.model, cache_salt=result.cache_salt, text=result.text
+    )
     if result.features:
         _add_features(prompt, result.features, result.sources)
     if result.sources:
         prompt.media_options.mm_processor_kwargs_json = _json(result.mm_processor_kwargs or None)
         prompt.media_options.media_io_kwargs_json = _json(result.media_io_kwargs or None)
-    if (digests := result.block_hashes) is not None:
-        low_bits = [int.from_bytes(digest[-8:]) for digest in digests]
-        prompt.block_hashes.CopyFrom(prompt_pb2.BlockHashes(digests=digests, low_bits=low_bits))
     if result.generation is not None:
         rest, generation = dict(result.generation), prompt.generation
         generation.sampling_params_json = _json(rest.pop("sampling_params"))
         generation.parse_context_json = _json(rest.pop("parse_context"))
         generation.request_json = _json(rest)
         generation.set_by_client.extend(result.set_by_client)
+    return [*pieces, prompt.SerializeToString()]
+
+
+def _block_hashes(digests: Digests) -> list[bytes]:
+    if not digests:
+        return []
+    rows = np.frombuffer(digests.data, np.uint8).reshape(-1, digests.size)
+    head = np.frombuffer(field(_DIGESTS, bytes(digests.size))[0], np.uint8)
+    listed = np.empty((len(rows), len(head) + digests.size), np.uint8)
+    listed[:, : len(head)], listed[:, len(head) :] = head, rows
+    low_bits = np.ascontiguousarray(rows[:, -8:]).view(">u8").astype("<u8")
+    return [listed.tobytes(), *field(_LOW_BITS, low_bits.tobytes())]
 
 
 def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, sources: list[bytes]) -> None:

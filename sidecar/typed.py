@@ -1,38 +1,70 @@
 """Turns the typed gRPC requests into the bodies that the same client would have sent as JSON."""
 
 from collections.abc import Iterator
+from itertools import count
 
 from tokenside.v1 import request_pb2 as pb
 
 from ..core.errors import RequestError
 from ..core.json_text import check_message_count, check_part_count, read_object
-from ..core.requests import Json
+from ..core.requests import Json, TypedChat
 from ..core.settings import Limits
 
+_ATTACHMENT_NUMBERS = count()
 _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 
 
-def chat_body(chat: pb.Chat, attachments: dict[str, bytes], limits: Limits) -> Json:
-    """Puts files that came as bytes into `attachments`, by the URLs that the body then has."""
-    check_message_count(len(chat.messages), limits)
-    check_part_count(
-        len(chat.tools) + sum(len(m.parts) + len(m.tool_calls) for m in chat.messages), limits
-    )
-    attachments.clear()
-    body = _scalars(chat, limits)
-    body["messages"] = [
-        _message(message, f"messages[{index}]", attachments)
-        for index, message in enumerate(chat.messages)
-    ]
-    if chat.tools:
-        body["tools"] = [_tool(tool, index, limits) for index, tool in enumerate(chat.tools)]
-    match chat.tool_choice.WhichOneof("choice"):
-        case "mode":
-            body["tool_choice"] = chat.tool_choice.mode
-        case "function":
-            named = {"name": chat.tool_choice.function}
-            body["tool_choice"] = {"type": "function", "function": named}
-    return _with_extra(body)
+class Chat(TypedChat):
+    def __init__(self, chat: pb.Chat, attachments: dict[str, bytes], limits: Limits) -> None:
+        """The whole body puts the files that came as bytes into `attachments`, by their URLs."""
+        self._chat, self._attachments, self._limits = chat, attachments, limits
+
+    def __call__(self) -> Json:
+        chat = self._chat
+        check_message_count(len(chat.messages), self._limits)
+        parts = sum(len(message.parts) + len(message.tool_calls) for message in chat.messages)
+        check_part_count(len(chat.tools) + parts, self._limits)
+        self._attachments.clear()
+        messages = [
+            _message(message, f"messages[{index}]", self._attachments)
+            for index, message in enumerate(chat.messages)
+        ]
+        return self.settings() | {"messages": messages}
+
+    def message_bytes(self) -> list[bytes]:
+        check_message_count(len(self._chat.messages), self._limits)
+        return [message.SerializeToString() for message in self._chat.messages]
+
+    def message(self, index: int) -> tuple[Json, dict[str, bytes]]:
+        message, attachments = self._chat.messages[index], dict[str, bytes]()
+        check_part_count(len(message.parts) + len(message.tool_calls), self._limits)
+        return _message(message, f"messages[{index}]", attachments), attachments
+
+    def settings_bytes(self) -> bytes:
+        rest = pb.Chat()
+        rest.CopyFrom(self._chat)
+        rest.ClearField("messages")
+        return rest.SerializeToString()
+
+    def settings(self) -> Json:
+        chat, limits = self._chat, self._limits
+        check_part_count(len(chat.tools), limits)
+        body = _scalars(chat, limits) | {"messages": []}
+        if chat.tools:
+            body["tools"] = [_tool(tool, index, limits) for index, tool in enumerate(chat.tools)]
+        match chat.tool_choice.WhichOneof("choice"):
+            case "mode":
+                body["tool_choice"] = chat.tool_choice.mode
+            case "function":
+                named = {"name": chat.tool_choice.function}
+                body["tool_choice"] = {"type": "function", "function": named}
+        return _with_extra(body)
+
+    def salt(self) -> bytes:
+        salt, extra = self._chat.cache_salt, self._chat.extra_json
+        if not salt and ("cache_salt" in extra or "\\u" in extra):
+            salt = str(read_object(extra, "extra_json", self._limits).get("cache_salt") or "")
+        return salt.encode()
 
 
 def completion_body(completion: pb.Completion, limits: Limits) -> Json:
@@ -107,7 +139,7 @@ def _image(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
         )
     url = media.url
     if data := media.data:
-        url = f"attachment:{len(attachments)}"
+        url = f"attachment:{next(_ATTACHMENT_NUMBERS)}"
         attachments[url] = data
     if not url:
         raise RequestError(f"{field} has no source. Set url or data.", field)

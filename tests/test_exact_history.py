@@ -130,7 +130,7 @@ def test_tool_lists_that_come_back(pair):
     for tools in ([plain, strict], [strict, plain], [plain], [tool(parameters=shared)], [], None):
         for choice in ("auto", "auto", "required", named, "none", None, "auto"):
             body = turns | {"tools": tools, "tool_choice": choice}
-            if tools or (at_least(0, 34) and choice in ("auto", "none", None)):
+            if tools or (at_least(0, 35) and choice in ("auto", "none", None)):
                 pair.renders(body, typed=False)
             else:
                 pair.same(body, typed=False)  # The versions of vLLM differ in which they refuse.

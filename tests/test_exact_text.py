@@ -301,7 +301,7 @@ def test_generation_settings(pair):
     for fields in SETTINGS:
         aside = {"tokenizer": "offsets"} if "return_token_offsets" in fields else {}
         pair.renders(chat("Hi", **fields), aside=aside)
-        only_for_chats = "logprobs" in fields and at_least(0, 34)
+        only_for_chats = "logprobs" in fields and at_least(0, 35)
         pair.renders_if(not only_for_chats, {"prompt": "Hi", **fields}, aside=aside)
     for fields in REFUSED:
         pair.refuses(chat("Hi", **fields))

@@ -7,6 +7,8 @@ from time import monotonic
 import pybase64
 from vllm.config import ModelConfig
 from vllm.multimodal.media import MediaIO
+from vllm.renderers import BaseRenderer
+from vllm.utils.mistral import is_mistral_tokenizer
 
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json
@@ -20,6 +22,11 @@ _LIST_KEYS = ("messages", "input", "content", "output")
 
 def needs_fetching(body: Json, media: RequestMedia) -> bool:
     return not all(media.is_at_hand(holder[key]) for _, holder, key in _urls(body))
+
+
+def tokenizer_reads_urls(renderer: BaseRenderer) -> bool:
+    """If so, a body needs `embed_media`."""
+    return bool(is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor)
 
 
 def has_uuids(body: Json) -> bool:

@@ -2,41 +2,50 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from ...core.errors import RequestError
 from ...core.requests import BlockHashing, RenderRequest
-from ...core.results import Rendered
+from ...core.results import Digests, Rendered
 from ..loading.optional import if_possible, unavailable
+from .fast.known_blocks import KnownBlocks
 from .parsed import Parsed
+from .run import Run
 
 _ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 _FIELD = "options.block_hashes"
 
 
 class BlockHasher:
-    def __init__(self, adapters: Mapping[str, Any]) -> None:
-        self._adapters = adapters
+    def __init__(self, adapters: Mapping[str, Any], fast: KnownBlocks | None) -> None:
+        self._adapters, self._fast = adapters, fast
         self._hash_blocks = if_possible("block hashes", _import_hasher)
 
-    def add_hashes(self, results: list[Rendered], request: RenderRequest, parsed: Parsed) -> None:
+    def add_hashes(
+        self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
+    ) -> None:
         if (how := request.block_hashing) is None:
             return
         if self._hash_blocks is None:
             raise unavailable("Block hashes")
         _check(how)
-        body = parsed.body
+        adapter, salt = self._adapters.get(parsed.body.model), parsed.body.cache_salt
+        lineage = adapter and (adapter.lora_name, adapter.lora_path), salt
         for result in results:
+            hash_rest = partial(self._hash_blocks, result, how, adapter, salt)
+            if self._fast:
+                arguments = result, how, lineage, hash_rest, parsed.trail
+                result.block_hashes = run.attempt("block_hashes", self._fast.hash, *arguments)
             try:
-                result.block_hashes = self._hash_blocks(
-                    result, how, self._adapters.get(body.model), body.cache_salt
-                )
+                if result.block_hashes is None:
+                    result.block_hashes = hash_rest()
             except ImportError as error:
                 message = f"The sidecar lacks a package: {error}"
                 raise RequestError(message, f"{_FIELD}.algorithm") from None
 
 
-def _import_hasher() -> Callable[..., list[bytes]]:
+def _import_hasher() -> Callable[..., Digests]:
     from ..upstream.block_hasher import hash_blocks
 
     return hash_blocks

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from vllm.renderers import BaseRenderer
+from vllm.renderers.online_renderer import OnlineRenderer
 
 from ..upstream.conversation import Conversation, has_two_steps, read_messages
 from ..upstream.paused_call import PromptSpec
@@ -10,21 +10,26 @@ from .parsed import Parsed
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.known_turns import KnownTurns
+    from .fast.history.known_turns import KnownTurns
 
 
 class Converser:
-    def __init__(self, renderer: BaseRenderer, fast: "KnownTurns | None") -> None:
-        self._renderer, self._fast = renderer, fast
-        self._has_two_steps = has_two_steps(renderer)
+    def __init__(self, online: OnlineRenderer, fast: "KnownTurns | None") -> None:
+        self._renderer, self._fast = online.renderer, fast
+        self._has_two_steps = has_two_steps(online)
 
     async def converse(self, spec: PromptSpec, parsed: Parsed, run: Run) -> Conversation | None:
-        """None for a completion, and for a model whose renderer reads the messages itself."""
-        if spec.chat_params is None or not self._has_two_steps:
+        """None for a completion, and where the model's renderer is to read the messages itself."""
+        if (params := spec.chat_params) is None:
             return None
-        if self._fast and parsed.known_messages:
-            arguments = parsed.known_messages, spec.chat_params, run
-            if conversation := run.attempt("history", self._fast.converse, *arguments):
-                return conversation
-            run.media.image_files.clear()
-        return await read_messages(self._renderer, spec.inputs, spec.chat_params, parsed.may_wait)
+        if self._fast and parsed.messages:
+            if parsed.may_wait:
+                run.stepped_aside("history", "download")
+            else:
+                with run.attempting("history"):
+                    return self._fast.converse(parsed.messages, params, parsed.trail, run)
+                run.media.image_files.clear()
+        if not self._has_two_steps:
+            return None
+        messages = parsed.plain_messages(spec)
+        return await read_messages(self._renderer, messages, params, parsed.may_wait)

@@ -3,36 +3,42 @@
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ...core.fast_paths import StepAside
 from ...core.results import Rendered
 from ...core.settings import RenderSettings
 from ..loading.optional import cannot_build
+from .fast.known_blocks import KnownBlocks
+from .fast.printed_ids import PrintedIds
+from .memory.trails import Trails
 
 if TYPE_CHECKING:
+    from .fast.history.known_turns import KnownTurns
+    from .fast.history.reader import HistoryReader
     from .fast.image_layout import ImageLayout
-    from .fast.known_messages import KnownMessages
-    from .fast.known_turns import KnownTurns
-    from .fast.template import DirectTemplate
     from .fast.tokenizer import FastTokenizer
+    from .template import FastTemplate
 
 T = TypeVar("T")
 DirectReply = Callable[[Any, Any, bool], Coroutine[Any, Any, list[Rendered]]]
 
 
 class FastForms:
-    def __init__(self, online: OnlineRenderer, settings: RenderSettings) -> None:
-        self._online, self._settings = online, settings
+    def __init__(self, stock: ServingRender, settings: RenderSettings, trails: Trails) -> None:
+        self._stock, self._online = stock, stock.online_renderer
+        self._settings, self._trails = settings, trails
         self.off: dict[str, str] = {}
         """The fast paths that were not built, each with its reason."""
         self.tokenizer = self.build("tokenizer", self._tokenizer)
         self.reply = self.build("reply", self._reply)
         self.template = self.build("template", self._template)
         history = self.build("history", self._history)
-        self.messages: KnownMessages | None = history[0] if history else None
+        self.reader: HistoryReader | None = history[0] if history else None
         self.turns: KnownTurns | None = history[1] if history else None
         self.layout = self.build("image_layout", self._layout)
+        self.blocks = self.build("block_hashes", KnownBlocks)
+        self.printed_ids = PrintedIds()
 
     def build(self, path: str, import_and_build: Callable[[], T]) -> T | None:
         if not self._settings.fast_paths:
@@ -49,7 +55,7 @@ class FastForms:
     def _tokenizer(self) -> "FastTokenizer":
         from .fast.tokenizer import FastTokenizer
 
-        return FastTokenizer(self._online.renderer, self._settings.cache_bytes("segments"))
+        return FastTokenizer(self._online.renderer)
 
     def _reply(self) -> DirectReply:
         from ..upstream.direct_reply import render_directly
@@ -58,17 +64,37 @@ class FastForms:
             raise StepAside("the model has an encoder")
         return render_directly
 
-    def _template(self) -> "DirectTemplate":
-        from .fast.template import DirectTemplate
+    def _template(self) -> "FastTemplate":
+        from ..upstream.conversation import encoder_of
 
-        return DirectTemplate(self._online)
+        match encoder_of(self._online):
+            case "jinja":
+                from .fast.templates.jinja import JinjaTemplate
 
-    def _history(self) -> "tuple[KnownMessages, KnownTurns]":
-        from .fast.known_messages import KnownMessages
-        from .fast.known_turns import KnownTurns
+                return JinjaTemplate(self._online)
+            case "deepseek_v4":
+                from .fast.templates.deepseek import DeepSeekTemplate
 
-        cache_bytes = self._settings.cache_bytes("messages")
-        return KnownMessages(self._settings.limits, cache_bytes), KnownTurns(self._online)
+                return DeepSeekTemplate(self._online)
+            case "harmony":
+                from .fast.templates.harmony import HarmonyTemplate
+
+                return HarmonyTemplate(self._online)
+            case "mistral":
+                from .fast.templates.mistral import MistralTemplate
+
+                return MistralTemplate(self._online)
+        raise StepAside("the model applies its template in its own way")
+
+    def _history(self) -> "tuple[HistoryReader, KnownTurns | None]":
+        from ..upstream.conversation import encoder_of
+        from .fast.history.known_turns import KnownTurns
+        from .fast.history.reader import HistoryReader
+
+        if (encoder := encoder_of(self._online)) is None:
+            raise StepAside("the model reads messages in its own way")
+        turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
+        return HistoryReader(self._stock, self._settings, self._trails), turns
 
     def _layout(self) -> "ImageLayout":
         from .fast.image_layout import ImageLayout

@@ -9,13 +9,14 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.renderers import BaseRenderer
 
-from ...core.fast_paths import FAST_PATHS
+from ...core.fast_paths import with_dependents
 from ...core.settings import RenderSettings
 from ..loading import stock
 from ..loading.describe import describe
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
 from .fast_forms import FastForms
+from .memory.trails import Trails
 from .pipeline import Pipeline
 from .read import Reader
 
@@ -42,10 +43,11 @@ class Model:
 
         if settings.fast_paths:
             begin("building the fast paths")
-        self.fast = FastForms(self.stock.online_renderer, settings)
-        self.reader = Reader(self.stock, settings, self.fast.messages)
+        self._trails = Trails(settings.cache_bytes("conversations"))
+        self.fast = FastForms(self.stock, settings, self._trails)
+        self.reader = Reader(self.stock, settings, self._trails, self.fast.reader)
         stages = self.fast.build("inline", self._stages)
-        self.pipeline = Pipeline(self.stock, self.reader, stages)
+        self.pipeline = Pipeline(self.stock, self.reader, stages, self.fast)
         self.info.paths_off = with_dependents(self.fast.off)
         self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
@@ -58,14 +60,7 @@ class Model:
     def _codec(self, flags: Namespace) -> "TextCodec":
         from .text import TextCodec
 
-        return TextCodec(self.stock, self.fast.tokenizer, flags)
-
-
-def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:
-    """The other fast paths run inside `inline`, so they are off when it is."""
-    if "inline" not in paths_off:
-        return paths_off
-    return dict.fromkeys(FAST_PATHS, paths_off["inline"]) | paths_off
+        return TextCodec(self.stock, self.fast.tokenizer, self._trails, flags)
 
 
 def _load_as_it_is(config: VllmConfig, _flags: Namespace, hash_model: str) -> BaseRenderer:

@@ -7,14 +7,15 @@ from ...core.packed_ids import PackedIds
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
 from ..upstream.refusals import blaming_the_request
+from .fast.printed_ids import PrintedIds
 from .parsed import Parsed
 from .run import Run
 from .sampling import set_by_client
 
 
 class OptionalFields:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, printed_ids: PrintedIds) -> None:
+        self._tokenizer, self._printed_ids = tokenizer, printed_ids
 
     def add_fields(
         self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
@@ -22,6 +23,9 @@ class OptionalFields:
         body = parsed.body
         for result in results:
             result.model, result.cache_salt = body.model, body.cache_salt
+            if request.want_ids_as_json:
+                arguments = result.token_ids, parsed.trail
+                result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)
             if request.want_text:
                 result.text = self._text(result)
             if request.want_generation:

@@ -1,29 +1,30 @@
 """What the read stage gives the later ones."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from ...core.requests import Json, Payload
+from ...core.requests import Payload
+from .memory.trails import Trail
 
-
-@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
-class KnownMessage:
-    """The same object comes back with every request that repeats the message's bytes."""
-
-    json: Any
-    """Its bytes."""
-    validated: Json
-    """As vLLM's request model holds it."""
-    parts: int
-    """Towards `--max-parts`."""
+if TYPE_CHECKING:
+    from ..upstream.forms import Message
+    from ..upstream.paused_call import PromptSpec
+    from ..upstream.settled_call import Settled
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Parsed:
     body: Any
-    """vLLM's request model."""
+    """vLLM's request model. If there are `messages`, it has only a stand-in for them."""
     payload: Payload
     may_wait: bool
     """Whether some of its media has to be fetched."""
-    known_messages: list[KnownMessage] | None = None
-    """One for each message, if the `history` path read the body."""
+    trail: Trail = field(default_factory=Trail)
+    messages: "list[Message]" = field(default_factory=list)
+    """The conversation as chat messages, if the `history` path read it."""
+    settled: "Settled | None" = None
+    """With those, what vLLM made of the rest."""
+
+    def plain_messages(self, spec: "PromptSpec") -> list[Any]:
+        """For a stage's stock form."""
+        return [message.fresh() for message in self.messages] or spec.inputs

@@ -13,6 +13,7 @@ from ...core.results import Rendered
 from ..upstream.refusals import blaming_the_request, from_exception
 from ..upstream.serving import render_whole
 from .block_hashes import BlockHasher
+from .fast_forms import FastForms
 from .options import OptionalFields
 from .read import Reader
 from .run import Run
@@ -22,10 +23,12 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    def __init__(self, stock: ServingRender, reader: Reader, stages: "Stages | None") -> None:
+    def __init__(
+        self, stock: ServingRender, reader: Reader, stages: "Stages | None", fast: FastForms
+    ) -> None:
         self._stock, self._reader, self._stages = stock, reader, stages
-        self._hasher = BlockHasher(stock.models.lora_requests)
-        self._options = OptionalFields(stock.online_renderer.renderer.tokenizer)
+        self._hasher = BlockHasher(stock.models.lora_requests, fast.blocks)
+        self._options = OptionalFields(stock.online_renderer.renderer.tokenizer, fast.printed_ids)
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
@@ -43,19 +46,20 @@ class Pipeline:
         if spec := await call.until_prompt_is_needed():
             conversation = await stages.converser.converse(spec, parsed, run)
             for text in await stages.templater.apply(spec, conversation, parsed, run):
-                tokens = stages.tokenizer.tokenize(text, spec.tokenize_params, run)
+                tokens = stages.tokenizer.tokenize(text, spec.tokenize_params, parsed.trail, run)
                 laid_out.append(stages.layout.lay_out(tokens, spec, parsed.payload, run))
         results = await call.finish(laid_out)
-        self._hasher.add_hashes(results, request, parsed)
+        self._hasher.add_hashes(results, request, parsed, run)
         self._options.add_fields(results, request, parsed, run)
         return results
 
     async def _run_stock(self, request: RenderRequest, run: Run) -> list[Rendered]:
         run.media.begin_render(request.attachments, None)
-        parsed = await self._reader.read(request, replace(run, paths=frozenset()))
+        run = replace(run, paths=frozenset())
+        parsed = await self._reader.read(request, run)
         with blaming_the_request():
             results = await render_whole(self._stock, request, parsed.body)
-        self._hasher.add_hashes(results, request, parsed)
+        self._hasher.add_hashes(results, request, parsed, run)
         self._options.add_fields(results, request, parsed, run)
         return results
 

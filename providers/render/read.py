@@ -1,49 +1,47 @@
-"""The read stage: from a request's bytes to vLLM's request model."""
+"""The read stage: from a request's bytes to vLLM's request model, and the trail that it resumes."""
 
-from functools import partial
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
-from vllm.utils.mistral import is_mistral_tokenizer
 
 from ...core.json_text import read_body
 from ...core.requests import Json, RenderRequest
 from ...core.settings import RenderSettings
-from ..media.urls import embed_media, needs_fetching
+from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.refusals import blaming_the_request, from_validation
 from ..upstream.serving import REQUEST_MODELS, mm_payload_for
+from .memory.trails import Trail, Trails
 from .parsed import Parsed
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.known_messages import KnownMessages
+    from .fast.history.reader import HistoryReader
 
 
 class Reader:
     def __init__(
-        self, stock: ServingRender, settings: RenderSettings, fast: "KnownMessages | None"
+        self,
+        stock: ServingRender,
+        settings: RenderSettings,
+        trails: Trails,
+        fast: "HistoryReader | None",
     ) -> None:
-        self._settings, self._fast = settings, fast
+        self._settings, self._trails, self._fast = settings, trails, fast
         renderer = stock.online_renderer.renderer
         self._config = renderer.model_config
-        self._tokenizer_reads_urls = bool(
-            is_mistral_tokenizer(renderer.tokenizer) and renderer.mm_processor
-        )
+        self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
 
     async def read(self, request: RenderRequest, run: Run) -> Parsed:
         start, parsed = perf_counter(), None
-        if self._fast and request.api == "chat" and isinstance(request.body, bytes):
-            validate = partial(self._validate, request)
-            parsed = run.attempt("history", self._fast.read, request.body, validate, run)
+        if self._fast and "history" in run.paths:
+            with run.attempting("history"):
+                if parsed := await self._fast.read(request, self._validate_for_reuse, run):
+                    run.used("history")
         if parsed is None:
-            body = self.plain_body(request)
-            may_wait = needs_fetching(body, run.media)
-            if self._tokenizer_reads_urls:
-                with blaming_the_request():
-                    await embed_media(body, self._config, self._settings.limits)
-            parsed = self._validate(request, body, may_wait)
+            parsed = await self._read_whole(request, run)
         run.report.seconds["parse"] = perf_counter() - start
         return parsed
 
@@ -51,6 +49,31 @@ class Reader:
         if isinstance(request.body, bytes):
             return read_body(request.body, self._settings.limits)
         return request.body()
+
+    async def _read_whole(self, request: RenderRequest, run: Run) -> Parsed:
+        body = self.plain_body(request)
+        may_wait = needs_fetching(body, run.media)
+        if self._tokenizer_reads_urls:
+            with blaming_the_request():
+                await embed_media(body, self._config, self._settings.limits)
+        parsed = self._validate(request, body, may_wait)
+        if run.paths:
+            parsed.trail = self._trail_by_prefix(request, parsed)
+        return parsed
+
+    def _trail_by_prefix(self, request: RenderRequest, parsed: Parsed) -> Trail:
+        scope = "whole", parsed.body.cache_salt
+        if request.api == "completion":
+            prompt = parsed.body.prompt or ""
+            several = type(prompt) is list and type(prompt[0]) is not int
+            return self._trails.by_prefix(scope, prompt[0] if several else prompt)
+        if isinstance(request.body, bytes):
+            start = request.body.find(b'"input"' if request.api == "responses" else b'"messages"')
+            return self._trails.by_prefix(scope, request.body, max(start, 0))
+        return Trail()
+
+    def _validate_for_reuse(self, request: RenderRequest, body: Json) -> Parsed:
+        return self._validate(replace(request, request_id=None), body)
 
     def _validate(self, request: RenderRequest, body: Json, may_wait: bool = False) -> Parsed:
         """Lays the call's own options over the body first."""

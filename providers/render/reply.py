@@ -3,22 +3,33 @@
 vLLM does the first before it renders and the second after, so this stage surrounds the others.
 """
 
+from typing import Protocol
+
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from ...core.requests import RenderRequest
+from ...core.requests import Json, RenderRequest
 from ...core.results import Rendered
-from ..upstream.paused_call import PausedCall, pausing
+from ..upstream.paused_call import PausedCall, PromptSpec, pausing
 from ..upstream.serving import render_whole
 from .fast_forms import DirectReply
 from .parsed import Parsed
 from .run import Run
 
 
+class Call(Protocol):
+    async def until_prompt_is_needed(self) -> PromptSpec | None: ...
+
+    async def finish(self, engine_inputs: list[Json]) -> list[Rendered]: ...
+
+
 class Replier:
     def __init__(self, stock: ServingRender, fast: DirectReply | None) -> None:
         self._serving, self._fast = pausing(stock), fast
 
-    def begin(self, request: RenderRequest, parsed: Parsed, run: Run) -> PausedCall[list[Rendered]]:
+    def begin(self, request: RenderRequest, parsed: Parsed, run: Run) -> Call:
+        if parsed.settled:
+            run.used("reply")
+            return parsed.settled.call_for(request, parsed.messages)
         if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):
             if not parsed.body.use_beam_search:
                 run.used("reply")

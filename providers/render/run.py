@@ -25,19 +25,15 @@ class Run:
         """The fast form's answer, or None if the stock form has to give it."""
         if path not in self.paths:
             return None
-        try:
-            answer = fast_form(*arguments)
-        except StepAside as reason:
-            self.stepped_aside(path, str(reason))
-        except RequestError:
-            raise
-        except Exception as error:  # If the request is to blame, the stock form will raise too.
-            self.faults.append((path, error))
-        else:
-            if answer is not None:
+        with self.attempting(path):
+            if (answer := fast_form(*arguments)) is not None:
                 self.used(path)
             return answer
         return None
+
+    def attempting(self, path: str) -> "_Attempt":
+        """Ends the block early, and records why, if the fast path steps aside or raises."""
+        return _Attempt(self, path)
 
     def used(self, path: str) -> None:
         if path not in self.report.fast_paths:
@@ -45,3 +41,21 @@ class Run:
 
     def stepped_aside(self, path: str, reason: str) -> None:
         self.report.fallbacks.append((path, reason))
+
+
+@dataclass(slots=True)
+class _Attempt:
+    run: Run
+    path: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, RequestError) or not isinstance(error, Exception):
+            return False
+        if isinstance(error, StepAside):
+            self.run.stepped_aside(self.path, str(error))
+        else:  # If the request is to blame, the stock form will raise too.
+            self.run.faults.append((self.path, error))
+        return True

@@ -12,9 +12,9 @@ from .tokenize import Tokenizer
 
 class Stages:
     def __init__(self, stock: ServingRender, fast: FastForms) -> None:
-        renderer = stock.online_renderer.renderer
-        self.converser = Converser(renderer, fast.turns)
-        self.templater = Templater(renderer, fast.template)
+        online, renderer = stock.online_renderer, stock.online_renderer.renderer
+        self.converser = Converser(online, fast.turns)
+        self.templater = Templater(online, fast.template)
         self.tokenizer = Tokenizer(renderer, fast.tokenizer)
         self.layout = LayoutStage(renderer, fast.layout)
         self.replier = Replier(stock, fast.reply)

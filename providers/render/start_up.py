@@ -9,11 +9,11 @@ from time import time
 from PIL import Image
 
 from ...core.errors import RequestError, explain
-from ...core.fast_paths import FAST_PATHS
+from ...core.fast_paths import FAST_PATHS, with_dependents
 from ...core.requests import RenderRequest
 from ..media.connector import RequestMedia
 from .check import Answer, judge
-from .model import Model, with_dependents
+from .model import Model
 from .run import Run
 from .samples import image_checks, text_checks
 
@@ -65,7 +65,7 @@ class _Check:
                 run.faults.clear()
                 return error.status
 
-        paths, began_at = set(FAST_PATHS).difference(self.off), time()
+        paths, began_at = set(FAST_PATHS).difference(with_dependents(self.off)), time()
         outcome = await render(paths)
         for path in (await judge(Answer(outcome, paths, began_at), render)).paths_at_fault:
             self.off[path] = _reason(path, runs)

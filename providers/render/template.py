@@ -1,37 +1,47 @@
 """The template stage: from a conversation, or a completion's prompts, to vLLM's text prompts."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from vllm.renderers import BaseRenderer
+from vllm.renderers.online_renderer import OnlineRenderer
 
 from ...core.requests import Json
-from ..upstream.conversation import Conversation, apply_template
+from ..upstream.conversation import Conversation, apply_template, has_two_steps
 from ..upstream.paused_call import PromptSpec
 from .parsed import Parsed
 from .run import Run
 
-if TYPE_CHECKING:
-    from .fast.template import DirectTemplate
+
+class FastTemplate(Protocol):
+    def render(
+        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed
+    ) -> Json | None:
+        """A prompt whose text is a list of pieces, or which has IDs. None if it does not apply."""
 
 
 class Templater:
-    def __init__(self, renderer: BaseRenderer, fast: "DirectTemplate | None") -> None:
-        self._renderer, self._fast = renderer, fast
+    def __init__(self, online: OnlineRenderer, fast: FastTemplate | None) -> None:
+        self._online, self._fast = online, fast
+        self._has_two_steps = has_two_steps(online)
 
     async def apply(
         self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed, run: Run
     ) -> list[Json]:
         """A prompt may hold IDs in place of text: a client's own, or those of a model's encoder."""
-        renderer, params = self._renderer, spec.chat_params
+        renderer, params = self._online.renderer, spec.chat_params
         if params is None:
             return renderer.render_prompts(spec.inputs)
-        if conversation is None:
-            if parsed.may_wait:
-                return [(await renderer.render_messages_async(spec.inputs, params))[1]]
-            return [renderer.render_messages(spec.inputs, params)[1]]
-        text = None
-        if self._fast:
-            text = run.attempt("template", self._fast.render, conversation.turns, params)
-        if text is None:
-            text = apply_template(renderer, conversation.turns, params)
-        return [conversation.as_prompt(text)]
+        if self._fast and (
+            prompt := run.attempt("template", self._fast.render, spec, conversation, parsed)
+        ):
+            return [prompt]
+        if conversation and self._has_two_steps:
+            return [conversation.as_prompt(apply_template(renderer, conversation.turns, params))]
+        messages = parsed.plain_messages(spec)
+        if self._online.use_harmony:
+            from ..upstream.harmony import HarmonyCalls
+
+            return [{"prompt_token_ids": HarmonyCalls(self._online).whole(spec, messages)}]
+        run.media.image_files.clear()  # The renderer reads them all again.
+        if parsed.may_wait:
+            return [(await renderer.render_messages_async(messages, params))[1]]
+        return [renderer.render_messages(messages, params)[1]]

@@ -11,6 +11,7 @@ from ...core.packed_ids import pack
 from ..upstream.refusals import blaming_the_request
 from ..upstream.serving import check_model_name
 from ..upstream.tokenize_limit import tokenize_limit, within_limit
+from .memory.trails import Trails
 from .run import Run
 from .tokenize import Tokenizer
 
@@ -22,10 +23,10 @@ _MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 class TextCodec:
     def __init__(
-        self, stock: ServingRender, fast: "FastTokenizer | None", flags: Namespace
+        self, stock: ServingRender, fast: "FastTokenizer | None", trails: Trails, flags: Namespace
     ) -> None:
         renderer = stock.online_renderer.renderer
-        self._stock, self._config = stock, stock.model_config
+        self._stock, self._config, self._trails = stock, stock.model_config, trails
         self._tokenizer, self._stage = renderer.tokenizer, Tokenizer(renderer, fast)
         self._max_tokens = tokenize_limit(flags, self._config.max_model_len)
         self._max_id = max(self._tokenizer.max_token_id, self._config.get_vocab_size() - 1)
@@ -36,8 +37,9 @@ class TextCodec:
         )
         await check_model_name(self._stock, request)
         params = within_limit(request.build_tok_params(self._config), self._max_tokens)
+        trail = self._trails.by_prefix("text", text)
         with blaming_the_request():
-            ids = self._stage.tokenize({"prompt": text}, params, run)["prompt_token_ids"]
+            ids = self._stage.tokenize({"prompt": text}, params, trail, run)["prompt_token_ids"]
         run.report.tokens = len(ids)
         return pack(ids)
 

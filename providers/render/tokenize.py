@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ...core.requests import Json
+from .memory.trails import Trail
 from .run import Run
 
 if TYPE_CHECKING:
@@ -16,13 +17,17 @@ class Tokenizer:
     def __init__(self, renderer: BaseRenderer, fast: "FastTokenizer | None") -> None:
         self._renderer, self._fast = renderer, fast
 
-    def tokenize(self, prompt: Json, params: TokenizeParams, run: Run) -> Json:
-        start = perf_counter()
-        if self._fast and type(prompt.get("prompt")) is str and "prompt_token_ids" not in prompt:
-            trimmed = params.apply_pre_tokenization(self._renderer.tokenizer, dict(prompt))
-            ids = run.attempt("tokenizer", self._fast.encode, trimmed["prompt"], params, run.report)
-            if ids is not None:
-                prompt = trimmed | {"prompt_token_ids": ids}
+    def tokenize(self, prompt: Json, params: TokenizeParams, trail: Trail, run: Run) -> Json:
+        """The prompt's text may be a list of pieces."""
+        start, text = perf_counter(), prompt.get("prompt")
+        if type(text) in (str, list) and "prompt_token_ids" not in prompt:
+            ids = None
+            if self._fast:
+                ids = run.attempt("tokenizer", self._fast.encode, text, params, trail, run)
+            if ids is None:
+                prompt["prompt"] = "".join(text) if type(text) is list else text
+            else:
+                prompt.update(prompt="", prompt_token_ids=ids)  # No reply holds the text.
         # vLLM only truncates, pads and checks a prompt that already has its IDs.
         prompt = self._renderer.tokenize_prompt(prompt, params)
         run.report.seconds["tokenize"] = perf_counter() - start

@@ -12,31 +12,42 @@ from vllm.v1.request import Request
 
 from ...core.packed_ids import PackedIds
 from ...core.requests import BlockHashing
-from ...core.results import Rendered, in_prompt_order
+from ...core.results import Digests, Rendered, in_prompt_order
 
 _media_identifier = InputProcessor._get_mm_identifier
+_SAMPLING = SamplingParams()
 
 
 def hash_blocks(
-    prompt: Rendered, how: BlockHashing, adapter: LoRARequest | None, cache_salt: str | None
-) -> list[bytes]:
-    """Raises `ImportError` if the algorithm's package is missing."""
+    prompt: Rendered,
+    how: BlockHashing,
+    adapter: LoRARequest | None,
+    cache_salt: str | None,
+    first: Digests | None = None,
+) -> Digests:
+    """`first` are those of the first blocks. Raises `ImportError` if a package is missing."""
     function = get_hash_fn_by_name(how.algorithm)
     init_none_hash(function)
-    return Request(
+    # vLLM goes on from the hashes that a request has, and needs no block before the last of them.
+    skipped = (len(first) - 1) * how.block_size if first else 0
+    request = Request(
         "",
-        PackedIds(prompt.token_ids)[:],
-        SamplingParams(),
+        PackedIds(prompt.token_ids)[skipped:],
+        _SAMPLING,
         None,
-        mm_features=_media(prompt, how, adapter),
+        mm_features=_media(prompt, how, adapter, skipped),
         lora_request=adapter,
         cache_salt=cache_salt,
-        block_hasher=get_request_block_hasher(how.block_size, function, how.lookahead_tokens),
-    ).block_hashes
+    )
+    request.block_hashes = [first.data[-first.size :]] if first else []
+    new = get_request_block_hasher(how.block_size, function, how.lookahead_tokens)(request)
+    if first:
+        return Digests(b"".join([first.data, *new]), first.size)
+    return Digests(b"".join(new), len(new[0]) if new else 8)
 
 
 def _media(
-    prompt: Rendered, how: BlockHashing, adapter: LoRARequest | None
+    prompt: Rendered, how: BlockHashing, adapter: LoRARequest | None, skipped: int
 ) -> list[MultiModalFeatureSpec]:
     if not prompt.features:
         return []
@@ -46,10 +57,12 @@ def _media(
     )
     media = []
     for modality, index, span in in_prompt_order(prompt.features):
+        if span["offset"] + span["length"] <= skipped:
+            continue
         # The default algorithm pickles, which writes a repeated object differently. In the
         # engine each hash is a string of its own, decoded from a message.
         item_hash = prompt.features["mm_hashes"][modality][index].encode().decode()
         identifier = _media_identifier(input_processor, item_hash, adapter)
-        place = PlaceholderRange(span["offset"], span["length"])
+        place = PlaceholderRange(span["offset"] - skipped, span["length"])
         media.append(MultiModalFeatureSpec(None, modality, identifier, place))
     return media

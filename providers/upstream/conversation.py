@@ -1,7 +1,7 @@
 """`HfRenderer.render_messages` as two steps: reading the messages, and applying the template."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from vllm.renderers import BaseRenderer, ChatParams
 from vllm.renderers.chat_utils import parse_chat_messages, parse_chat_messages_async
@@ -11,11 +11,17 @@ from vllm.renderers.hf import (
     safe_apply_chat_template,
 )
 from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
+from vllm.renderers.online_renderer import OnlineRenderer
 
 from ...core.requests import Json
 from .version import at_least
 
 _RENDERER_CHOOSES_FORMAT = at_least(0, 35)
+Encoder = Literal["jinja", "harmony", "mistral", "deepseek_v4"]
+_OWN_ENCODERS: dict[str, Encoder] = {
+    "MistralRenderer": "mistral",
+    "DeepseekV4Renderer": "deepseek_v4",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +32,9 @@ class Conversation:
     """By modality, the items that were taken out of them."""
     uuids: Json | None
 
-    def as_prompt(self, text: str) -> Json:
-        prompt = parse_dec_only_prompt(text)
+    def as_prompt(self, text: str | list[str]) -> Json:
+        """`text` may be in pieces."""
+        prompt: Json = {"prompt": text} if type(text) is list else parse_dec_only_prompt(text)
         if self.media is not None:
             prompt["multi_modal_data"] = self.media
         if self.uuids is not None:
@@ -35,17 +42,32 @@ class Conversation:
         return prompt
 
 
-def has_two_steps(renderer: BaseRenderer) -> bool:
+def has_two_steps(online: OnlineRenderer) -> bool:
     """Whether nothing else happens in this model's `render_messages`."""
+    renderer = online.renderer
     return (
         type(renderer).render_messages is HfRenderer.render_messages
+        and not online.use_harmony
         and not renderer.model_config.enable_prompt_embeds
         and not renderer.use_unified_vision_chunk
     )
 
 
-def content_format(renderer: HfRenderer, params: ChatParams) -> str:
+def encoder_of(online: OnlineRenderer) -> Encoder | None:
+    """What turns this model's messages into a prompt, if it is one that the fast paths know."""
+    if online.use_harmony:
+        return "harmony"
+    if has_two_steps(online):
+        return "jinja"
+    if online.model_config.enable_prompt_embeds:
+        return None
+    return _OWN_ENCODERS.get(type(online.renderer).__name__)
+
+
+def content_format(renderer: BaseRenderer, params: ChatParams) -> str:
     """Whether the template wants a message's content as a "string" or as "openai" parts."""
+    if not isinstance(renderer, HfRenderer):
+        return "openai"  # DeepSeek's.
     if _RENDERER_CHOOSES_FORMAT:
         return renderer._resolve_content_format(params)
     return resolve_chat_template_content_format(

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender, _hoist_transfer_params
 from vllm.entrypoints.scale_out.token_in_token_out import protocol
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
@@ -26,6 +27,7 @@ Body: TypeAlias = ChatCompletionRequest | CompletionRequest
 _Reply = protocol.RenderedGenerateRequest if at_least(0, 35) else protocol.GenerateRequest
 _EMPTY_FEATURES: Any = dict.fromkeys(protocol.MultiModalFeatures.model_fields)
 _COPIED_FIELDS = ("model", "return_token_ids", "cache_salt", "priority")
+hoist_transfer_params = _hoist_transfer_params
 
 
 async def render_directly(
@@ -43,34 +45,44 @@ async def render_directly(
 
     results = []
     for index, engine_input in enumerate(inputs):
-        ids = engine_input.get("prompt_token_ids")
-        if not ids or engine_input["type"] == "embeds":
-            raise StepAside("no_tokens")
-        sampling = _sampling_params(serving, body, len(ids))
-        result = Rendered(pack(ids), _features(serving, engine_input, body.mm_payload), None)
+        ids = token_ids_of(engine_input)
+        most = max_tokens(serving, body, len(ids))
+        sampling = body.to_sampling_params(most, serving.default_sampling_params)
+        result = Rendered(pack(ids), features(serving, engine_input, body.mm_payload), None)
         if want_settings or sampling.extra_args:  # vLLM checks those as it builds the reply.
             own_id = f"{request_id}-{index}" if len(inputs) > 1 else request_id
-            reply = _reply_without_tokens(serving, body, own_id, engine_input, sampling)
+            reply = reply_without_tokens(serving, body, own_id, engine_input, sampling)
             result.generation = settings_as_json(reply) if want_settings else None
         results.append(result)
     return results
 
 
-def _sampling_params(serving: ServingRender, body: Body, prompt_length: int) -> SamplingParams:
-    # Not through the attribute, which builds a deprecation warning at each read.
-    asked = vars(body).get("max_completion_tokens")
-    max_tokens = get_max_tokens(
+def token_ids_of(engine_input: Json) -> Sequence[int]:
+    ids = engine_input.get("prompt_token_ids")
+    if not ids or engine_input["type"] == "embeds":
+        raise StepAside("no_tokens")
+    return ids
+
+
+def max_tokens(serving: ServingRender, body: Body | ResponsesRequest, prompt_length: int) -> int:
+    fields = vars(body)  # An attribute would build a deprecation warning at each read.
+    if "max_output_tokens" in fields:
+        asked = fields["max_output_tokens"]
+        truncation = None if fields["truncation"] == "disabled" else -1
+    else:
+        asked, truncation = fields.get("max_completion_tokens"), fields["truncate_prompt_tokens"]
+        asked = fields["max_tokens"] if asked is None else asked
+    return get_max_tokens(
         serving.model_config.max_model_len,
-        vars(body)["max_tokens"] if asked is None else asked,
+        asked,
         prompt_length,
         serving.default_sampling_params,
         serving.override_max_tokens,
-        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        truncate_prompt_tokens=truncation,
     )
-    return body.to_sampling_params(max_tokens, serving.default_sampling_params)
 
 
-def _features(serving: ServingRender, engine_input: Json, payload: str) -> Features | None:
+def features(serving: ServingRender, engine_input: Json, payload: str) -> Features | None:
     if engine_input["type"] != "multimodal":
         return None
     spans, end = engine_input["mm_placeholders"], 0
@@ -88,14 +100,14 @@ def _features(serving: ServingRender, engine_input: Json, payload: str) -> Featu
     return _EMPTY_FEATURES | {"mm_hashes": hashes, "mm_placeholders": placeholders}
 
 
-def _reply_without_tokens(
+def reply_without_tokens(
     serving: ServingRender,
     body: Body,
     request_id: str,
     engine_input: Json,
     sampling: SamplingParams,
 ) -> Any:
-    kv_transfer, ec_transfer = _hoist_transfer_params(sampling)
+    kv_transfer, ec_transfer = hoist_transfer_params(sampling)
     is_chat = isinstance(body, ChatCompletionRequest)
     return _Reply(
         request_id=request_id,
@@ -111,18 +123,22 @@ def _reply_without_tokens(
     )
 
 
-def _parser_settings(
-    serving: ServingRender, body: ChatCompletionRequest, ids: Sequence[int]
-) -> Json:
-    online = serving.online_renderer
-    variables = online.effective_chat_template_kwargs(body)
-    reasoning = serving._reasoning_parser_kwargs(variables)
-    parser = reasoning and online.parser(
-        online.renderer.tokenizer,
+def reasoning_parser(serving: ServingRender, body: ChatCompletionRequest, reasoning: Any) -> Any:
+    """`reasoning` is the reply's `reasoning_parser_kwargs`."""
+    return serving.online_renderer.parser(
+        serving.online_renderer.renderer.tokenizer,
         body.tools,
         chat_template_kwargs=reasoning.chat_template_kwargs,
         model_config=serving.model_config,
     )
+
+
+def _parser_settings(
+    serving: ServingRender, body: ChatCompletionRequest, ids: Sequence[int]
+) -> Json:
+    variables = serving.online_renderer.effective_chat_template_kwargs(body)
+    reasoning = serving._reasoning_parser_kwargs(variables)
+    parser = reasoning and reasoning_parser(serving, body, reasoning)
     return {
         "reasoning_ended": body.resolve_reasoning_ended(parser, ids),
         "reasoning_parser_kwargs": reasoning,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import Environment
+from jinja2.utils import Namespace
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import chat_template_utils
 from vllm.renderers import ChatParams
@@ -74,6 +75,16 @@ class TemplateCalls:
             raise StepAside("request")
         variables = self._defaults | variables | {"tools": tools, "documents": None}
         return TemplateCall(source, turns, variables)
+
+
+def changes_turns(turns: list[Json]) -> bool:
+    """Whether `prepare` may give other turns. Nothing else in its call depends on them."""
+    return not turns or "developer" in [turn["role"] for turn in turns]
+
+
+def namespace_values(namespace: Namespace) -> Json:
+    """The dict in which a template's namespace holds its values."""
+    return object.__getattribute__(namespace, "_Namespace__attrs")
 
 
 def as_template_sees(turns: list[Json]) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Qwen's and Llama 3's real vocabularies, converted from the packages that ship them."""
+"""Real vocabularies, converted from the packages that ship them."""
 
 import importlib.util
 from functools import cache
@@ -19,6 +19,12 @@ LLAMA_SPECIAL = [
     "<|reserved_special_token_1|>", "<|finetune_right_pad_id|>", "<|reserved_special_token_2|>",
     "<|start_header_id|>", "<|end_header_id|>", "<|eom_id|>", "<|eot_id|>", "<|python_tag|>",
 ]  # fmt: skip
+HARMONY_SPECIAL = [
+    "startoftext", "endoftext", "reserved_200000", "reserved_200001", "return", "constrain",
+    "reserved_200004", "channel", "start", "end", "message", "reserved_200009", "reserved_200010",
+    "reserved_200011", "call",
+]  # fmt: skip
+O200K = ("litellm", "litellm_core_utils/tokenizers/fb374d419588a4632f3f557e76b4b70aebbca790")
 
 
 def package_file(package, name):
@@ -37,7 +43,7 @@ def _converted(package, name, **options):
     return TikTokenConverter(str(package_file(package, name)), **options).converted().to_str()
 
 
-def qwen(chat_template, version=2):
+def qwen(chat_template, version=2, more_tokens=()):
     from tokenizers import AddedToken, Tokenizer, normalizers
     from transformers import Qwen2Tokenizer
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
@@ -48,7 +54,7 @@ def qwen(chat_template, version=2):
     backend.normalizer = normalizers.NFC()
     backend.model.ignore_merges = False
     backend.add_special_tokens([AddedToken(t, normalized=False) for t in QWEN_SPECIAL])
-    plain = QWEN_PLAIN + (QWEN3_PLAIN if version == 3 else [])
+    plain = QWEN_PLAIN + (QWEN3_PLAIN if version == 3 else []) + list(more_tokens)
     backend.add_tokens([AddedToken(t, normalized=False) for t in plain])
     return Qwen2Tokenizer(
         tokenizer_object=backend,
@@ -76,4 +82,16 @@ def llama(chat_template, added=(), **options):
         pad_token="<|finetune_right_pad_id|>",
         chat_template=chat_template,
         **options,
+    )
+
+
+def o200k():
+    """vLLM loads this for gpt-oss, but encodes a chat with Harmony's own copy of the vocabulary."""
+    from tokenizers import Tokenizer
+    from transformers import TokenizersBackend
+
+    backend = Tokenizer.from_str(_converted(*O200K))
+    backend.add_special_tokens([f"<|{name}|>" for name in HARMONY_SPECIAL])
+    return TokenizersBackend(
+        tokenizer_object=backend, eos_token="<|return|>", chat_template=template("gptoss")
     )

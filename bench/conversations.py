@@ -1,0 +1,156 @@
+"""The benchmark's chats: real text and photographs, with no request repeated."""
+
+import base64
+import io
+import json
+import random
+import sysconfig
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.support.bodies import prose
+from tests.support.vocabularies import package_file
+
+MODEL_NAME = "bench"
+
+
+class Corpus:
+    """Python's standard library and then vLLM's source, comments and all, read once through."""
+
+    def __init__(self) -> None:
+        library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        self._files = iter([*library, *sorted(package_file("vllm", "").rglob("*.py"))])
+        self._left = ""
+
+    def take(self, size: int) -> str:
+        while len(self._left) < size:
+            self._left += next(self._files).read_text(errors="replace")
+        text, self._left = self._left[:size], self._left[size:]
+        return text
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._corpus, self._random = Corpus(), random.Random(0)
+        self._words = prose().split()
+        self._photos = [
+            Image.open(package_file("llama_models", f"resources/{name}")).convert("RGB")
+            for name in ("dog.jpg", "pasta.jpeg")
+        ]
+        self._tools = [self._tool(number) for number in range(20)]
+        self._system = {"role": "system", "content": self._sentence(55)}
+        self._sizes = iter(self._random.sample(range(1200, 2000), 800))
+
+    def chats(self, kind: str, size: int) -> list[dict]:
+        fields = {"model": MODEL_NAME, "max_tokens": 64, "mm_payload": "none"}
+        return [fields | body for body in islice(getattr(self, f"_{kind}")(), size)]
+
+    def _short(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [self._system, {"role": "user", "content": self._sentence(25)}]}
+
+    def _agent(self, loops: int = 4, steps: int = 40) -> Iterator[dict]:
+        while True:
+            histories = [self._opening() for _ in range(loops)]
+            for step in range(steps):
+                for messages in histories:
+                    messages += self._step(step)
+                    yield {"messages": list(messages), "tools": self._tools}
+
+    def _long_agent(self) -> Iterator[dict]:
+        return self._agent(loops=2, steps=160)
+
+    def _unseen_agent(self) -> Iterator[dict]:
+        while True:
+            steps = [message for step in range(20) for message in self._step(step)]
+            yield {"messages": self._opening() + steps, "tools": self._tools}
+
+    def _every_fourth_turn(self) -> Iterator[dict]:
+        return (body for body in self._agent() if len(body["messages"]) % 8 == 2)
+
+    def _edited_agent(self) -> Iterator[dict]:
+        """Each request has the result of three steps before cut short, and the next has not."""
+        for body in self._agent():
+            if len(messages := body["messages"]) > 8:
+                messages[-7] = messages[-7] | {"content": messages[-7]["content"][:200]}
+            yield body
+
+    def _agent_with_a_clock(self) -> Iterator[dict]:
+        for seconds, body in enumerate(self._agent()):
+            first_line = f"It is {seconds} seconds past noon.\n"
+            body["messages"][0] = self._system | {"content": first_line + self._system["content"]}
+            yield body
+
+    def _opening(self) -> list[dict]:
+        return [self._system, {"role": "user", "content": self._sentence(80)}]
+
+    def _step(self, step: int) -> list[dict]:
+        arguments = json.dumps({"query": self._sentence(8), "limit": step})
+        function = {"name": f"tool_{step % 20}", "arguments": arguments}
+        call = {
+            "id": f"{self._random.getrandbits(36):09x}",
+            "type": "function",
+            "function": function,
+        }
+        return [
+            {"role": "assistant", "content": self._sentence(130), "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": self._corpus.take(4096)},
+        ]
+
+    def _document(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [{"role": "user", "content": self._corpus.take(135_000)}]}
+
+    def _new_image(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [self._showing(self._photo(1920, 1080))]}
+
+    def _odd_image(self) -> Iterator[dict]:
+        for width in self._sizes:
+            yield {"messages": [self._showing(self._photo(width, 2_000_000 // width))]}
+
+    def _image_chat(self) -> Iterator[dict]:
+        for _ in count():
+            messages = [self._showing(*(self._photo(1920, 1080) for _ in range(3)))]
+            for _ in range(10):
+                yield {"messages": list(messages)}
+                messages.append({"role": "assistant", "content": self._sentence(60)})
+                messages.append({"role": "user", "content": self._sentence(15)})
+
+    def _showing(self, *files: bytes) -> dict:
+        urls = [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in files]
+        parts: list[dict] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": self._sentence(15)}]}
+
+    def _photo(self, width: int, height: int) -> bytes:
+        """A crop of a photograph, with grain to give it the file size of a camera's."""
+        photo = self._random.choice(self._photos)
+        box = (self._random.randrange(60), self._random.randrange(60), *photo.size)
+        pixels = np.asarray(photo.resize((width, height), box=box), np.int16)
+        grain = np.random.default_rng(self._random.getrandbits(32)).integers(
+            -7, 8, (height, width, 1)
+        )
+        file = io.BytesIO()
+        Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(
+            file, "jpeg", quality=87
+        )
+        return file.getvalue()
+
+    def _sentence(self, words: int) -> str:
+        start = self._random.randrange(len(self._words) - words)
+        return " ".join(self._words[start : start + words]) + f" ({self._random.getrandbits(20)})"
+
+    def _tool(self, number: int) -> dict:
+        kinds = {"query": "string", "limit": "integer", "path": "string", "recursive": "boolean"}
+        fields = {name: {"type": t, "description": self._sentence(14)} for name, t in kinds.items()}
+        schema = {"type": "object", "properties": fields, "required": ["query"]}
+        function = {
+            "name": f"tool_{number}",
+            "description": self._sentence(50),
+            "parameters": schema,
+        }
+        return {"type": "function", "function": function}

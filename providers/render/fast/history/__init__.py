@@ -1,0 +1,1 @@
+"""The `history` fast path: what a conversation's earlier requests held is not read again."""

@@ -1,0 +1,159 @@
+"""Finds, by their bytes, the messages of a request that an earlier one had too."""
+
+from bisect import bisect_left
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+from ....upstream.forms import Message
+from ...memory.trails import Trail, Trails, prefix_keys
+from .split import JsonSplitter, Split, likely_salt
+
+_SAMPLE_BYTES = 64
+_LAST_ITEMS_WITH_KEYS = 4
+_MOST_CANDIDATES = 3
+_NOT_WORTH_KEEPING_BYTES = 1024
+_SMALLEST_TO_SKIP_BYTES = 4096
+ItemKey = tuple[int, bytes, bytes]
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """An entry of a body's `messages` or `input`."""
+
+    key: ItemKey
+    message: Message
+    weight: int
+    parts: int
+    """Towards `--max-parts`."""
+    may_wait: bool
+    attachments: Mapping[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class _Read:
+    text: bytes
+    start: int
+    items: list[Item]
+    ends: list[int]
+    """Where each item ends, counted from `start`."""
+
+    def leading_items_in(self, text: bytes, start: int) -> int:
+        """How many of the first items `text` repeats from `start` on."""
+        own = memoryview(self.text)[self.start :]
+        if text.startswith(own[: self.ends[-1]], start):
+            return len(self.ends)
+        return bisect_left(self.ends, True, key=lambda end: not text.startswith(own[:end], start))
+
+
+@dataclass(slots=True)
+class Match:
+    split: Split
+    scope: Hashable
+    skipped: list[Item]
+    skipped_ends: list[int]
+    keys: list[ItemKey]
+    found: list[Item | None]
+    """For each of the split's spans."""
+    trail: Trail | None
+    """The conversation that has most in common with the request."""
+
+
+class KnownItems:
+    def __init__(self, trails: Trails) -> None:
+        self._trails = trails
+
+    def match_json(self, api: str, text: bytes, splitter: JsonSplitter) -> Match | None:
+        """Does not even scan the first messages, if a recent request began with the same bytes."""
+        if len(text) >= _SMALLEST_TO_SKIP_BYTES and (start := splitter.likely_start(text)):
+            salt = likely_salt(text)
+            trail = self._trails.find(prefix_keys((api, salt), text, start, len(text)))
+            last: _Read | None = trail and trail.recall(self)
+            if last and (count := last.leading_items_in(text, start)):
+                split = splitter.split_skipping(text, start, start + last.ends[count - 1])
+                if split and split.salt == salt:
+                    return self._match(api, split, trail, last.items[:count], last.ends[:count])
+        split = splitter.split(text)
+        return split and self.match(api, split)
+
+    def match(self, api: str, split: Split) -> Match:
+        return self._match(api, split, None, [], [])
+
+    def begin_trail(self, match: Match, items: list[Item]) -> Trail:
+        """`items` are all of the request's."""
+        split, scope = match.split, match.scope
+        ends = match.skipped_ends + [end - split.start for _, end in split.spans]
+        keys: list[Hashable] = [
+            *prefix_keys(scope, split.text, split.start, split.start + ends[-1]),
+            *[(scope, item.key) for item in (items[0], *items[-_LAST_ITEMS_WITH_KEYS:])],
+            _settings_key(match),
+        ]
+        last: _Read | None = match.trail and match.trail.recall(self)
+        trail = self._trails.begin(keys, match.trail, bool(last and _supersedes(items, last.items)))
+        weight = len(split.text) + sum([item.weight for item in items])
+        trail.keep(self, _Read(split.text, split.start, items, ends), weight)
+        return trail
+
+    def _match(
+        self, api: str, split: Split, trail: Trail | None, skipped: list[Item], ends: list[int]
+    ) -> Match:
+        text, scope = split.text, (api, split.salt)
+        keys = [
+            (
+                end - begin,
+                text[begin : min(begin + _SAMPLE_BYTES, end)],
+                text[max(end - _SAMPLE_BYTES, begin) : end],
+            )
+            for begin, end in split.spans
+        ]
+        best = Match(split, scope, skipped, ends, keys, [None] * len(keys), None)
+        most_bytes = -1
+        for candidate in self._candidates(best, trail):
+            last: _Read = candidate.recall(self)
+            found = _found_in(last, len(skipped) if candidate is trail else 0, split, keys)
+            shared = sum([item.key[0] for item in found if item])
+            if candidate is trail:
+                shared += ends[-1]
+            elif skipped:
+                shared += sum(item.key[0] for item in set(skipped).intersection(last.items))
+            if shared > most_bytes:
+                most_bytes, best.found, best.trail = shared, found, candidate
+        return best
+
+    def _candidates(self, match: Match, by_prefix: Trail | None) -> list[Trail]:
+        """A request whose beginning has changed still has the last one's last messages."""
+        trails = [by_prefix] if by_prefix else []
+        keys = ((match.scope, key) for key in reversed(match.keys))
+        while len(trails) < _MOST_CANDIDATES and (trail := self._trails.find(keys)):
+            if trail not in trails:
+                trails.append(trail)
+        # Any request with the same tools has at least their part of the prompt.
+        if not trails and (trail := self._trails.find([_settings_key(match)])):
+            trails.append(trail)
+        return trails
+
+
+def _settings_key(match: Match) -> Hashable:
+    return match.scope, hash(match.split.tools or match.split.settings)
+
+
+def _found_in(last: _Read, first: int, split: Split, keys: list[ItemKey]) -> list[Item | None]:
+    """Looks among `last`'s items from `first` on."""
+    places = {last.items[index].key: index for index in range(first, len(last.items))}
+    text = memoryview(split.text)
+    return [
+        last.items[index]
+        if (index := places.get(key)) is not None
+        and last.text.startswith(text[begin:end], last.start + last.ends[index] - key[0])
+        else None
+        for key, (begin, end) in zip(keys, split.spans, strict=True)
+    ]
+
+
+def _supersedes(items: list[Item], earlier: list[Item]) -> bool:
+    """Whether `earlier` is this conversation, and not another one with the same beginning."""
+    dropped = set(earlier).difference(items)
+    dropped_bytes = sum([item.key[0] for item in dropped])
+    if dropped_bytes < _NOT_WORTH_KEEPING_BYTES:
+        return True
+    all_bytes = sum([item.key[0] for item in earlier])
+    return 2 * len(dropped) < len(earlier) and 2 * dropped_bytes < all_bytes

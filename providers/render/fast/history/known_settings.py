@@ -1,0 +1,79 @@
+"""Remembers what vLLM makes of a request's settings, by the bytes of all but its messages."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from cachetools import LRUCache
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+
+from .....core.json_text import check_counts, read_object
+from .....core.requests import Json, Payload, RenderRequest, TypedChat
+from .....core.settings import RenderSettings
+from .....core.weigh import weigh
+from ....upstream.forms import Message
+from ....upstream.settled_call import Settled, Settler, with_stand_in
+from ...parsed import Parsed
+from ...run import Run
+from .known_tools import STAND_IN_TOOLS, KnownTools, may_be_shared
+from .split import Split
+
+_ENTRY_BYTES = 16_000  # vLLM's request model has a hundred fields, and its reply is kept too.
+_Entry = tuple[tuple[Settled, Payload], int]
+
+
+class KnownSettings:
+    def __init__(self, stock: ServingRender, settings: RenderSettings) -> None:
+        self._settler, self._limits = Settler(stock), settings.limits
+        size = settings.cache_bytes("settings")
+        self._known = LRUCache[Hashable, _Entry](size * 3 // 4, lambda entry: entry[1])
+        self._tools = KnownTools(size // 4)
+
+    async def settle(
+        self,
+        request: RenderRequest,
+        split: Split,
+        messages: list[Message],
+        validate: Callable[[Json], Parsed],
+        run: Run,
+    ) -> tuple[Settled, Payload]:
+        is_json = isinstance(request.body, bytes)
+        key = request.api, is_json, request.model, request.payload, split.settings, split.tools
+        entry = self._known.get(key)
+        run.report.caches.append(("settings", int(bool(entry)), int(not entry)))
+        if entry:
+            return entry[0]
+        parsed, tools_weight = self._validate(request, split, validate, run)
+        settled = await self._settler.settle(request.api, parsed.body, messages[-1])
+        size = _ENTRY_BYTES + len(split.tools) + tools_weight + 30 * len(split.settings)
+        if settled.reusable and size <= self._known.maxsize:
+            self._known[key] = (settled, parsed.payload), size
+        return settled, parsed.payload
+
+    def _validate(
+        self, request: RenderRequest, split: Split, validate: Callable[[Json], Parsed], run: Run
+    ) -> tuple[Parsed, int]:
+        """The request with a stand-in for its conversation, and the weight of its tools."""
+        if isinstance(request.body, TypedChat):
+            body = with_stand_in(request.api, request.body.settings())
+            return validate(body), _weight_of_tools(body.get("tools"))
+        body = with_stand_in(request.api, read_object(split.settings, "body", self._limits))
+        if not split.tools:
+            return validate(body), 0
+        shareable = request.api == "chat" and may_be_shared(split.tools, body)
+        if shareable:
+            known = self._tools.find(split.salt, split.tools)
+            run.report.caches.append(("tools", int(bool(known)), int(not known)))
+            if known:
+                parsed = validate(body | {"tools": STAND_IN_TOOLS})
+                parsed.body.tools = list(known.tools)
+                return parsed, known.weight
+        body |= read_object(b'{"tools":%s}' % split.tools, "body", self._limits)
+        parsed, weight = validate(check_counts(body, self._limits)), _weight_of_tools(body["tools"])
+        if shareable and parsed.body.tools:
+            self._tools.remember(split.salt, split.tools, parsed.body.tools, weight)
+        return parsed, weight
+
+
+def _weight_of_tools(tools: Any) -> int:
+    """vLLM's objects, a dump for the template and one for the reply, and perhaps a grammar."""
+    return 3 * weigh(tools) if tools else 0

@@ -1,0 +1,91 @@
+"""Tokenizes a text in segments, and only those that the conversation's last text did not have."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....core.results import Report
+from ..memory.compare import equal_items
+from ..memory.trails import Trail
+from .cuts import Cuts
+
+_SEGMENT_BYTES = 400
+Place = tuple[int, int]
+"""A piece's index, and an offset in it."""
+
+
+class _Segment(NamedTuple):
+    pieces: list[str]
+    first_offset: int
+    last_offset: int
+    """Where it ends in its last piece, or 0 if it takes all of that."""
+    ids: bytes
+    weight: int
+
+    def sample(self) -> tuple[int, str]:
+        return _sample(self.pieces)
+
+
+class _Tokenized(NamedTuple):
+    pieces: list[str]
+    starts: list[Place]
+    segments: list[_Segment]
+
+
+class Segments:
+    def __init__(self, cuts: Cuts) -> None:
+        self._cuts = cuts
+
+    def encode(
+        self,
+        pieces: list[str],
+        encode: Callable[[str], bytes],
+        most_bytes: float,
+        extra_weight: int,
+        trail: Trail,
+        report: Report,
+    ) -> list[bytes]:
+        """Each segment's IDs. It stops once the new ones alone are over `most_bytes`."""
+        last: _Tokenized = trail.recall(self) or _Tokenized([], [(0, 0)], [])
+        shared = equal_items(pieces, last.pieces)
+        kept = max(bisect_left(last.starts, (shared, 0)) - 1, 0)
+        starts, segments = last.starts[: kept + 1], last.segments[:kept]
+        for index in range(starts[-1][0] + 1 if kept else 0, len(pieces)):
+            if (offset := self._cuts.early_in(pieces[index])) >= 0 and (index or offset):
+                starts.append((index, offset))
+        moved = {segment.sample(): segment for segment in last.segments[kept:]}
+        misses = 0
+        ends = [*starts[kept + 1 :], (len(pieces), 0)]
+        for (first, first_offset), (end, end_offset) in zip(starts[kept:], ends, strict=True):
+            own = pieces[first : end + bool(end_offset)]
+            segment = moved.get(_sample(own))
+            if not segment or segment[:3] != (own, first_offset, end_offset):
+                segment = _tokenized(own, first_offset, end_offset, encode)
+                misses += 1
+                most_bytes -= len(segment.ids)
+            segments.append(segment)
+            if most_bytes < 0:
+                break
+        else:
+            weight = extra_weight + sum([segment.weight for segment in segments])
+            trail.keep(self, _Tokenized(pieces, starts, segments), weight)
+        report.caches.append(("segments", len(segments) - misses, misses))
+        return [segment.ids for segment in segments]
+
+
+def _sample(pieces: list[str]) -> tuple[int, str]:
+    return len(pieces[0]), pieces[0][-64:]  # Hashing it all would cost more.
+
+
+def _tokenized(
+    pieces: list[str], first_offset: int, last_offset: int, encode: Callable[[str], bytes]
+) -> _Segment:
+    parts = pieces.copy()
+    if last_offset:
+        parts[-1] = parts[-1][:last_offset]
+    parts[0] = parts[0][first_offset:]
+    text = "".join(parts)
+    ids = encode(text)
+    # Python keeps the UTF-8 form of a string that native code has read.
+    utf8_bytes = 3 * len(text) if text is pieces[0] and not text.isascii() else 0
+    return _Segment(pieces, first_offset, last_offset, ids, len(ids) + utf8_bytes + _SEGMENT_BYTES)

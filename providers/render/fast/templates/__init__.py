@@ -1,0 +1,1 @@
+"""The `template` fast path: for Jinja, and for each family that has an encoder of its own."""

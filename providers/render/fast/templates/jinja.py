@@ -1,0 +1,58 @@
+"""The server's chat template, called directly, and resumed."""
+
+from typing import NamedTuple
+
+from jinja2 import TemplateSyntaxError
+from vllm.renderers import ChatParams
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from .....core.fast_paths import StepAside
+from .....core.requests import Json
+from ....loading.stock import chat_templates
+from ....upstream.conversation import Conversation
+from ....upstream.jinja import TemplateCall, TemplateCalls, as_template_sees, changes_turns
+from ....upstream.paused_call import PromptSpec
+from ...memory.compare import same_items
+from ...parsed import Parsed
+from .resumable import LoopRuns, ResumableTemplate, weight_of
+
+_TURN_BYTES = 300  # transformers may give the template a copy of a turn.
+
+
+class _Rendered(NamedTuple):
+    params: ChatParams | None
+    call: TemplateCall
+    seen: list[Json]
+    """The call's turns, as the template saw them."""
+    loops: LoopRuns
+
+
+class JinjaTemplate:
+    def __init__(self, online: OnlineRenderer) -> None:
+        self._calls = TemplateCalls(online.renderer)
+        sources = filter(None, set(chat_templates(online)))
+        try:
+            self._templates = {source: ResumableTemplate(source) for source in sources}
+        except TemplateSyntaxError as error:
+            raise StepAside(f"the template does not compile: {error}") from error
+
+    def render(self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed) -> Json:
+        assert conversation
+        params, turns = spec.chat_params, conversation.turns
+        last: _Rendered | None = parsed.trail.recall(self)
+        if last and last.params is params and not changes_turns(turns):
+            call = TemplateCall(last.call.source, turns, last.call.variables)
+        else:
+            call = self._calls.prepare(turns, params)
+        if (template := self._templates.get(call.source)) is None:
+            raise StepAside("request")  # A request's own template stays in the plain sandbox.
+        seen, loops = [], {}
+        if last and last.call.source == call.source:
+            seen, loops = last.seen[: same_items(call.turns, last.call.turns)], last.loops
+        seen += as_template_sees(call.turns[len(seen) :])
+        pieces, loops = template.render(call.variables | {"messages": seen}, loops)
+        if parsed.messages:  # Otherwise nothing has charged the trail for the turns and tools.
+            weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen)
+            parsed.trail.keep(self, _Rendered(params, call, seen, loops), weight)
+            return conversation.as_prompt(pieces)
+        return conversation.as_prompt("".join(pieces))

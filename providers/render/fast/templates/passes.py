@@ -1,0 +1,225 @@
+"""Runs a template's outermost loops, and skips the passes that would repeat the last render's.
+
+After each of a loop's last passes it takes a checkpoint: the namespaces, and how far the loop has
+looked into each list. A later render starts from a checkpoint if its variables were the same at
+the loop's beginning, and its lists are the same that far. `loops.py` prepares the template.
+"""
+
+import operator
+from collections.abc import Iterator
+from sys import maxsize
+from typing import Any, NamedTuple
+
+from jinja2 import Environment, Undefined
+from jinja2.runtime import Context, Macro
+from jinja2.utils import Namespace
+
+from .....core.fast_paths import StepAside
+from .....core.requests import Json
+from ....upstream.jinja import namespace_values
+from ...memory.compare import exact_bytes, same, same_items
+from .loops import Loop, Plan
+
+_CHECKPOINTS = 6
+_WHOLE = maxsize
+"""The reach of a pass that has seen where a list ends."""
+_PURE_GLOBALS = frozenset({"range", "dict", "namespace", "raise_exception", "cycler", "joiner"})
+_SMALL = frozenset({int, bool, float, type(None), Undefined})
+_ORDERS = {
+    "eq": operator.eq,
+    "ne": operator.ne,
+    "lt": operator.lt,
+    "lteq": operator.le,
+    "gt": operator.gt,
+    "gteq": operator.ge,
+}
+
+
+class _Checkpoint(NamedTuple):
+    passes: int
+    reaches: list[int]
+    """For each of the loop's lists, how many of its first items the passes depend on."""
+    namespaces: list[Json]
+    weight: int
+
+
+class LoopRun(NamedTuple):
+    values: list[Any]
+    """The variables as the loop began. Each namespace is here as its names and then its values."""
+    lists: list[list[Any]]
+    """What it ran over, and then the lists that it may index."""
+    pieces: list[str]
+    """The text of each pass."""
+    checkpoints: list[_Checkpoint]
+
+
+class Passes:
+    """Serves one render. While a loop runs, it also answers for Jinja's `loop`."""
+
+    def __init__(self, environment: Environment, plan: Plan, last: dict[int, LoopRun]) -> None:
+        self._environment, self._plan, self._last = environment, plan, last
+        self.runs: dict[int, LoopRun] = {}
+        self.output: list[str] = []
+        """What the template has written since the last piece."""
+        self._pieces: list[str] = []
+        self._items: list[Any] = []
+        self._reaches: dict[int, int] = {}
+        self.index0 = 0
+
+    def pieces(self) -> list[str]:
+        """The whole text, with a piece for each pass and for what lies between loops."""
+        self._end_piece()
+        return list(filter(None, self._pieces))
+
+    def run(self, number: int, context: Context, iterable: Any) -> Iterator[Any]:
+        loop = self._plan.loops[number]
+        if loop.has_break and isinstance(iterable, Iterator):
+            raise StepAside("iterator")  # What the loop leaves of it may be read later.
+        items = self._items = iterable if type(iterable) is list else list(iterable)
+        self._end_piece()
+        run, namespaces = self._begin(loop, context, items)
+        self._reaches = dict.fromkeys(map(id, run.lists), 0)
+        if namespaces is not None:
+            self.runs[number] = run
+            if last := self._last.get(number):
+                self._resume(run, last, namespaces)
+        first_checkpoint = len(items) - _CHECKPOINTS
+        for self.index0 in range(len(run.pieces), len(items)):
+            yield items[self.index0]
+            run.pieces.append(self._end_piece())
+            if self.index0 >= first_checkpoint and namespaces is not None:
+                self._take_checkpoint(run, namespaces)
+
+    def item(self, owner: Any, key: Any) -> Any:
+        if id(owner) in self._reaches:
+            self._reach(owner, key + 1 if type(key) is int and key >= 0 else _WHOLE)
+        return self._environment.getitem(owner, key)
+
+    def whole(self, value: Any) -> Any:
+        if id(value) in self._reaches:
+            self._reaches[id(value)] = _WHOLE
+        return value
+
+    def compare_length(self, number: Any, order: str, items: Any, less: int) -> Any:
+        if id(items) in self._reaches:
+            self._reach(items, number + less + 1 if type(number) is int else _WHOLE)
+        return _ORDERS[order](number, len(items) - less)
+
+    @property
+    def index(self) -> int:
+        return self.index0 + 1
+
+    @property
+    def first(self) -> bool:
+        return self.index0 == 0
+
+    @property
+    def last(self) -> bool:
+        self._reach(self._items, self.index0 + 2)
+        return self.index0 + 1 == len(self._items)
+
+    @property
+    def length(self) -> int:
+        return len(self.whole(self._items))
+
+    @property
+    def revindex(self) -> int:
+        return self.length - self.index0
+
+    @property
+    def revindex0(self) -> int:
+        return self.length - self.index
+
+    @property
+    def previtem(self) -> Any:
+        return self._environment.undefined() if self.first else self._items[self.index0 - 1]
+
+    @property
+    def nextitem(self) -> Any:
+        return self._environment.undefined() if self.last else self._items[self.index0 + 1]
+
+    def _reach(self, items: list[Any], count: int) -> None:
+        if count > self._reaches[id(items)]:
+            self._reaches[id(items)] = count if count <= len(items) else _WHOLE
+
+    def _end_piece(self) -> str:
+        piece = "".join(self.output)
+        self.output.clear()
+        self._pieces.append(piece)
+        return piece
+
+    def _begin(
+        self, loop: Loop, context: Context, items: list[Any]
+    ) -> tuple[LoopRun, list[Json] | None]:
+        """Also gives the loop's namespaces, or None if it reads more than can be compared."""
+        run = LoopRun([], [items], [], [])
+        namespaces: list[Json] = []
+        for name in loop.variables:
+            value = context.resolve_or_missing(name)
+            kind = type(value)
+            if kind is list and name in self._plan.indexed:
+                run.lists.append(value)
+                value = list
+            elif issubclass(kind, Namespace):
+                held = namespace_values(value)
+                if any(held is other for other in namespaces):
+                    return run, None
+                namespaces.append(held)
+                run.values.extend((Namespace, list(held), *held.values()))
+                continue
+            elif kind is Macro and value.name == name:
+                value = Macro
+            elif kind is not Undefined and callable(value) and not self._is_pure(name, value):
+                return run, None  # Such as the clock.
+            run.values.append(value)
+        if any(map(callable, (v for held in namespaces for v in held.values() if _is_big(v)))):
+            return run, None
+        return run, namespaces
+
+    def _is_pure(self, name: str, function: object) -> bool:
+        return name in _PURE_GLOBALS and function is self._environment.globals[name]
+
+    def _resume(self, run: LoopRun, last: LoopRun, namespaces: list[Json]) -> None:
+        if len(run.values) != len(last.values) or not all(map(_alike, run.values, last.values)):
+            return
+        shared = list(map(_reach_allowed, run.lists, last.lists))
+        run.checkpoints.extend(
+            one for one in last.checkpoints if all(map(operator.le, one.reaches, shared))
+        )
+        if not run.checkpoints:
+            return
+        checkpoint = run.checkpoints[-1]
+        for held, saved in zip(namespaces, checkpoint.namespaces, strict=True):
+            held.clear()
+            held.update(saved)
+        for items, reach in zip(run.lists, checkpoint.reaches, strict=True):
+            self._reach(items, reach)
+        run.pieces.extend(last.pieces[: checkpoint.passes])
+        self._pieces += run.pieces
+
+    def _take_checkpoint(self, run: LoopRun, namespaces: list[Json]) -> None:
+        weight = 400
+        for value in (value for held in namespaces for value in held.values() if _is_big(value)):
+            # What is not plain data, such as another namespace, might change later.
+            if (data := exact_bytes(value)) is None:
+                return
+            weight += len(data)
+        reaches = [self._reaches[id(items)] for items in run.lists]
+        reaches[0] = max(reaches[0], len(run.pieces))
+        saved = [held.copy() for held in namespaces]
+        run.checkpoints.append(_Checkpoint(len(run.pieces), reaches, saved, weight))
+        del run.checkpoints[:-_CHECKPOINTS]
+
+
+def _is_big(value: object) -> bool:
+    return type(value) not in _SMALL
+
+
+def _alike(one: object, other: object) -> bool:
+    """Two undefined values differ only in the message of an error."""
+    return one is other or type(one) is type(other) is Undefined or same(one, other)
+
+
+def _reach_allowed(items: list[Any], last: list[Any]) -> int:
+    count = same_items(items, last)
+    return _WHOLE if count == len(items) == len(last) else count

@@ -1,0 +1,42 @@
+"""A Jinja template that renders to pieces, and goes on from where its last render still holds."""
+
+from sys import getsizeof
+from typing import Any
+
+from .....core.requests import Json
+from ....upstream.jinja import sandbox_for
+from .loops import rewrite
+from .passes import LoopRun, Passes
+from .sandbox import add_short_cuts
+
+LoopRuns = dict[int, LoopRun]
+
+
+class ResumableTemplate:
+    def __init__(self, source: str) -> None:
+        sandbox: Any = sandbox_for(source)
+        add_short_cuts(sandbox)
+        methods = Passes.run, Passes.item, Passes.whole, Passes.compare_length
+        sandbox.filters = sandbox.filters | {f"passes.{one.__name__}": one for one in methods}
+        tree = sandbox.parse(source)
+        self._plan = rewrite(tree)
+        tree.set_environment(sandbox)
+        self._sandbox, self._template = sandbox, sandbox.from_string(tree)
+        self._globals = dict(self._template.globals)
+
+    def render(self, variables: Json, last: LoopRuns) -> tuple[list[str], LoopRuns]:
+        """Takes what its last render gave, for variables that have not been changed since."""
+        passes = self._sandbox.passes = Passes(self._sandbox, self._plan, last)
+        write = passes.output.append
+        context = self._template.new_context(self._globals | variables, shared=True)
+        try:
+            for text in self._template.root_render_func(context):
+                write(text)
+        finally:
+            self._sandbox.passes = None
+        return passes.pieces(), passes.runs
+
+
+def weight_of(pieces: list[str], runs: LoopRuns) -> int:
+    checkpoints = sum([one.weight for run in runs.values() for one in run.checkpoints])
+    return sum(map(getsizeof, pieces)) + checkpoints

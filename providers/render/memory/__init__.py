@@ -1,0 +1,1 @@
+"""What the stages use to resume a conversation where its last request left off."""

@@ -1,0 +1,34 @@
+"""Values that a conversation's last request also needed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from .trails import Trail
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+_ENTRY_BYTES = 200
+
+
+class Memo:
+    """Serves one request. Only the entries that this request asks for are kept for the next."""
+
+    def __init__(self, trail: Trail, owner: object) -> None:
+        self._trail, self._owner = trail, owner
+        self._last: dict[Any, tuple[Any, int]] = trail.recall(owner) or {}
+        self._entries: dict[Any, tuple[Any, int]] = {}
+
+    def each(self, keys: Sequence[K], make: Callable[[K], tuple[V, int]]) -> list[V]:
+        """`make` gives a key's value, and the bytes that keeping both would hold."""
+        known = self._last.get
+        entries = [known(key) or make(key) for key in keys]
+        self._entries.update(zip(keys, entries, strict=True))
+        return [entry[0] for entry in entries]
+
+    def one(self, key: K, make: Callable[[K], tuple[V, int]]) -> V:
+        entry = self._entries[key] = self._entries.get(key) or self._last.get(key) or make(key)
+        return entry[0]
+
+    def keep(self) -> None:
+        size = sum([entry[1] + _ENTRY_BYTES for entry in self._entries.values()])
+        self._trail.keep(self._owner, self._entries, size)

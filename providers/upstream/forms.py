@@ -1,0 +1,164 @@
+"""How vLLM validates each API's messages and turns them into a chat's, a few at a time."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import TypeAdapter
+from vllm.entrypoints.anthropic.protocol import AnthropicMessage, AnthropicMessagesRequest
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.responses import utils as responses
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.utils.mistral import is_mistral_tokenizer, mt
+
+from ...core.fast_paths import StepAside
+from ...core.requests import Api, Json
+from ...core.weigh import weigh
+
+# Each of these changes the request's tools.
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
+_TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
+_validate_chat = TypeAdapter(
+    ChatCompletionRequest.model_fields["messages"].annotation,
+    config=ChatCompletionRequest.model_config,
+).validate_python
+_validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
+
+
+class Message:
+    """A validated message or item. The same object comes back with each request that repeats it."""
+
+    __slots__ = ("_lazy_keys", "value", "weight")
+
+    def __init__(self, value: Any) -> None:
+        """pydantic leaves some lists as iterators, which validate as they are read, and once."""
+        self.value, self._lazy_keys = value, []
+        for key, field in value.items() if type(value) is dict else ():
+            if type(field) is not str and isinstance(field, Iterator):
+                value[key] = list(field)
+                self._lazy_keys.append(key)
+        self.weight = weigh(value)
+
+    def fresh(self) -> Any:
+        """As vLLM would hand it on, with new iterators."""
+        if not self._lazy_keys:
+            return self.value
+        return self.value | {key: iter(self.value[key]) for key in self._lazy_keys}
+
+
+class Form:
+    """A chat's."""
+
+    list_key = "messages"
+    system_key: str | None = None
+    converts = False
+
+    def __init__(self, stock: ServingRender) -> None:
+        self._harmony = stock.online_renderer.use_harmony
+        self._mistral = is_mistral_tokenizer(stock.online_renderer.renderer.tokenizer)
+
+    def validate(self, items: list[Json]) -> list[Message]:
+        return self._chat_messages(items)
+
+    def check_last(self, item: Message) -> None:
+        """Raises `StepAside` if the last item changes the request's settings."""
+
+    def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
+        """Runs of items that can be converted without their neighbours."""
+        return list(zip(items, strict=False))
+
+    def convert(self, group: tuple[Message, ...]) -> list[Message]:
+        return list(group)
+
+    def system_text(self, given: object, items: list[Message]) -> str:
+        """From the value of `system_key`."""
+        return ""
+
+    def system_message(self, text: str) -> list[Message]:
+        return self._chat_messages([{"role": "system", "content": text}])
+
+    def _chat_messages(self, messages: list[Json]) -> list[Message]:
+        """Runs only those validators that touch messages: the others take five times as long."""
+        ChatCompletionRequest._normalize_messages_before({"messages": messages})
+        request = SimpleNamespace(messages=_validate_chat(messages, from_attributes=True))
+        ChatCompletionRequest._materialize_tool_calls_after(request)
+        if self._mistral or self._harmony:
+            mt.maybe_serialize_tool_calls(request)
+        if self._mistral:
+            mt.truncate_tool_call_ids(request)
+        return list(map(Message, request.messages))
+
+
+class _Anthropic(Form):
+    system_key = "system"
+    converts = True
+
+    def __init__(self, stock: ServingRender) -> None:
+        super().__init__(stock)
+        self._merge = {"merge_inline_system": stock._merge_inline_system}
+
+    def validate(self, items: list[Json]) -> list[Message]:
+        messages = _validate_anthropic(items, from_attributes=True)
+        for message in messages:
+            blocks = () if isinstance(message.content, str) else message.content
+            if any(block.type in _TOOL_CHANGES for block in blocks):
+                raise StepAside("tool_changes")
+        return list(map(Message, messages))
+
+    def convert(self, group: tuple[Message, ...]) -> list[Message]:
+        made: list[Json] = []
+        AnthropicServingMessages._convert_messages([i.value for i in group], made, **self._merge)
+        return self._chat_messages(made)
+
+    def system_text(self, given: object, items: list[Message]) -> str:
+        inline = [item.value for item in items if item.value.role == "system"]
+        request = AnthropicMessagesRequest(model="a", max_tokens=1, system=given, messages=inline)
+        made: list[Json] = []
+        AnthropicServingMessages._convert_system_message(request, made, **self._merge)
+        return made[0]["content"] if made else ""
+
+
+class _Responses(Form):
+    list_key = "input"
+
+    def __init__(self, stock: ServingRender) -> None:
+        super().__init__(stock)
+        self.converts = not self._harmony  # Which reads the items themselves.
+
+    def validate(self, items: list[Json]) -> list[Message]:
+        if any(item.get("type") in _TOOL_ITEMS for item in items):
+            raise StepAside("tool_changes")
+        request = ResponsesRequest.model_validate({"input": items}, from_attributes=True)
+        return list(map(Message, request.input))
+
+    def check_last(self, item: Message) -> None:
+        if responses.should_continue_final_message([item.value]):
+            raise StepAside("request")
+
+    def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
+        """An assistant's neighbouring items merge, so a group ends with someone else's."""
+        groups, start = [], 0
+        for end, item in enumerate(items, 1):
+            fields = item.value if type(item.value) is dict else vars(item.value)
+            if fields.get("type") in _OUTPUTS or _is_clients_message(fields):
+                groups.append(tuple(items[start:end]))
+                start = end
+        return [*groups, tuple(items[start:])] if start < len(items) else groups
+
+    def convert(self, group: tuple[Message, ...]) -> list[Message]:
+        made = responses.construct_chat_messages_with_tool_call([item.fresh() for item in group])
+        return list(map(Message, made))
+
+
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+
+def _is_clients_message(fields: Json) -> bool:
+    is_message = fields.get("type", "message") == "message"
+    return is_message and fields.get("role") in ("user", "system", "developer")
+
+
+def forms_for(stock: ServingRender) -> dict[Api, Form]:
+    return {"chat": Form(stock), "messages": _Anthropic(stock), "responses": _Responses(stock)}

@@ -1,0 +1,111 @@
+"""`OnlineRenderer`'s two ways to a Harmony prompt, a chat's and a Responses request's, in steps.
+
+A `PromptSpec` here is one from `settled_call`.
+"""
+
+import copy
+from typing import Any
+
+from openai.types.responses import ResponseFunctionToolCall
+from vllm.entrypoints.openai.parser import harmony_utils
+from vllm.entrypoints.openai.responses.harmony import response_input_to_harmony
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from ...core.fast_paths import StepAside
+from ...core.packed_ids import pack
+from .forms import Message
+from .paused_call import PromptSpec
+from .rebind import rebound
+from .refusals import unless_refused
+
+
+class HarmonyCalls:
+    def __init__(self, online: OnlineRenderer) -> None:
+        # Both give the Harmony messages without encoding them.
+        self._online = copy.copy(online)
+        self._online.adjust_harmony_request = lambda _: None  # The settings have had it.
+        self._online.render_responses_harmony_messages = lambda *_, **__: None
+        self._for_chat = rebound(
+            OnlineRenderer._make_request_with_harmony, render_for_completion=lambda _: []
+        )
+        self._next_turn_length = 0
+
+    def whole(self, spec: PromptSpec, messages: list[Any]) -> list[int]:
+        return harmony_utils.render_for_completion(self._harmony_messages(spec, messages))
+
+    def next_turn(self) -> bytes:
+        """What ends every prompt. Call this before `encode`."""
+        ids = harmony_utils.render_for_completion([])
+        self._next_turn_length = len(ids)
+        return pack(ids)
+
+    def encode(self, messages: list[Any]) -> bytes:
+        return pack(harmony_utils.render_for_completion(messages)[: -self._next_turn_length])
+
+    def preamble(
+        self, spec: PromptSpec, messages: list[Message]
+    ) -> tuple[list[Any], list[Message]]:
+        """The Harmony messages that come first, and the request's that are not among them."""
+        request = spec.inputs[0]
+        if isinstance(request, ResponsesRequest) and request.previous_input_messages:
+            raise StepAside("request")
+        first = messages[0].value
+        role = first.get("role") if type(first) is dict else vars(first).get("role")
+        taken = role in ("system", "developer") and vars(request).get("instructions") is None
+        opening = [message.fresh() for message in messages[:taken]]
+        return self._harmony_messages(spec, opening), messages[taken:]
+
+    @staticmethod
+    def describe(messages: list[Any]) -> str:
+        return "".join([message.to_json() for message in messages])
+
+    @staticmethod
+    def calls_answered(spec: PromptSpec, messages: list[Message]) -> list[Any]:
+        """For each message, all that `convert` needs to know of the call that it answers."""
+        if isinstance(spec.inputs[0], ResponsesRequest):
+            earlier: dict[str, Message] = {}
+            answered = []
+            for message in messages:
+                fields = message.value if type(message.value) is dict else vars(message.value)
+                answered.append(earlier.get(fields.get("call_id")))
+                if isinstance(message.value, ResponseFunctionToolCall):
+                    earlier[message.value.call_id] = message
+            return answered
+        names = {
+            call.get("id"): call.get("function", {}).get("name")
+            for message in messages
+            for call in message.value.get("tool_calls", ())
+        }
+        return [names.get(message.value.get("tool_call_id", ""), "") for message in messages]
+
+    @staticmethod
+    def convert(spec: PromptSpec, message: Message, answered: Any) -> list[Any]:
+        if isinstance(spec.inputs[0], ResponsesRequest):
+            one = response_input_to_harmony(message.fresh(), [answered.value] if answered else [])
+            made = [] if one is None else [one]
+        else:
+            names = {message.value.get("tool_call_id", ""): answered}
+            made = harmony_utils.parse_chat_input_to_harmony_message(message.fresh(), names)
+        if any(one.author.role == "system" for one in made):
+            raise StepAside("request")  # How that is written depends on the tools.
+        return made
+
+    @staticmethod
+    def channel_of(message: Any) -> tuple[bool, bool]:
+        """Whether it is reasoning, and whether it is an assistant's final answer."""
+        is_assistants = message.author.role == "assistant"
+        return message.channel == "analysis", is_assistants and message.channel == "final"
+
+    def _harmony_messages(self, spec: PromptSpec, messages: list[Any]) -> list[Any]:
+        request = spec.inputs[0]
+        if not isinstance(request, ResponsesRequest):
+            chat = request.model_copy(update={"messages": messages})
+            return self._for_chat(self._online, chat, spec.inputs[1])[0]
+        result = self._online._render_responses_with_harmony(
+            request.model_copy(update={"input": messages}),
+            previous_messages=None,
+            previous_response_outputs=None,
+            tool_server=None,
+        )
+        return unless_refused(result).messages
