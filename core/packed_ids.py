@@ -36,7 +36,7 @@ class PackedIds(Sequence[int]):
 
 
 def pack(token_ids: Sequence[int]) -> bytes:
-    if isinstance(token_ids, PackedIds):
+    if type(token_ids) is PackedIds:
         return token_ids.data
     try:
         return array("I", token_ids).tobytes()

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
+
+import msgspec
 
 Json = dict[str, Any]
 Api = Literal["chat", "completion", "messages", "responses"]
@@ -45,12 +47,11 @@ class TypedChat(ABC):
     def salt(self) -> bytes: ...
 
 
-@dataclass(slots=True)
-class RenderRequest:
+class RenderRequest(msgspec.Struct):
     api: Api
     body: bytes | Callable[[], Json]
     """The JSON text, or a function that builds the body anew: vLLM changes what it is given."""
-    attachments: dict[str, bytes] = field(default_factory=dict)
+    attachments: dict[str, bytes] = {}
     """Media that came as bytes, by the `attachment:` URL that the body has in their place."""
     model: str = ""
     payload: Payload | None = None

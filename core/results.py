@@ -44,8 +44,7 @@ class Digests:
         return Digests(self.data[: count * self.size], self.size)
 
 
-@dataclass(slots=True)
-class Rendered:
+class Rendered(msgspec.Struct):
     """One prompt."""
 
     token_ids: bytes
@@ -56,8 +55,8 @@ class Rendered:
     model: str | None = None
     cache_salt: str | None = None
     text: str = ""
-    set_by_client: list[str] = field(default_factory=list)
-    sources: list[bytes] = field(default_factory=list)
+    set_by_client: list[str] = []
+    sources: list[bytes] = []
     """The images' files, in the order of their hashes, if they were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None

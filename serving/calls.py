@@ -5,17 +5,18 @@ import logging
 import random
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cache
 from time import monotonic
 from typing import TYPE_CHECKING
 
+import msgspec
 from prometheus_client import Counter, Histogram
 
 from ..core.errors import Reason, RequestError
 from ..core.faults import internal_error
 from ..core.settings import ServerSettings
 from .access import check_api_key
+from .counting import count_soon
 
 if TYPE_CHECKING:
     from .traces import Traces
@@ -30,8 +31,7 @@ _SECONDS = Histogram(
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 
-@dataclass(slots=True)
-class Call:
+class Call(msgspec.Struct):
     method: str
     headers: Mapping[str, str]
     given_id: str | None
@@ -40,7 +40,7 @@ class Call:
     start: float
     deadline: float | None = None
     """On the clock of `time.monotonic`."""
-    facts: dict[str, str | int | float] = field(default_factory=dict)
+    facts: dict[str, str | int | float] = {}
     """Goes into the log line and the span, so never a prompt's text."""
 
 
@@ -83,15 +83,19 @@ class Calls:
 
     def end(self, call: Call, code: str = "OK") -> None:
         seconds = monotonic() - call.start
-        count, histogram = _series(call.method, code)
-        count.inc()
-        histogram.observe(seconds)
+        count_soon(_count, call.method, code, seconds)
         if self.traces or self._settings.access_log:
             facts = {"request_id": call.id, "code": code, **call.facts}
             if self.traces:
                 self.traces.record(call.method, call.headers, seconds, facts, code != "OK")
             if self._settings.access_log:
                 log.info(call.method, extra={"fields": facts | {"ms": round(seconds * 1e3, 2)}})
+
+
+def _count(method: str, code: str, seconds: float) -> None:
+    count, histogram = _series(method, code)
+    count.inc()
+    histogram.observe(seconds)
 
 
 @cache

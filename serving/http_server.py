@@ -9,11 +9,12 @@ from weakref import WeakKeyDictionary
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ..core.errors import MALFORMED, Reason, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
+from .counting import current_metrics
 from .errors import error_response
 
 Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
@@ -123,4 +124,4 @@ class HttpServer:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(), headers=headers)
+        return web.Response(body=current_metrics(), headers=headers)

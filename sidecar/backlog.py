@@ -1,8 +1,9 @@
 """The bounded queue of jobs that wait for a worker."""
 
 import asyncio
-from dataclasses import dataclass, field
 from time import monotonic
+
+import msgspec
 
 from ..core.errors import Reason, RequestError
 from ..core.settings import MIB, QueueSettings
@@ -10,15 +11,14 @@ from . import metrics
 from .frames import Done, Work
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     work: Work
     body: bytes
     conversation: int
     heavy: bool
     deadline: float | None
-    result: asyncio.Future[tuple[Done, bytes]] = field(default_factory=asyncio.Future)
-    arrived: float = field(default_factory=monotonic)
+    result: asyncio.Future[tuple[Done, bytes]] = msgspec.field(default_factory=asyncio.Future)
+    arrived: float = msgspec.field(default_factory=monotonic)
     started: float = 0
     crashes: float = 0
     """Workers that were lost while they had it. One that it only waited on counts for less."""

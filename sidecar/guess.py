@@ -11,14 +11,22 @@ from tokenside.v1 import render_pb2
 from .frames import Kind
 
 _HEAD_BYTES = 1 << 17
+_SMALL_BYTES = 1024
 _LOOKS = 2000
 _HUGE_BYTES = 8 << 20
+_FIRST_USER = re.compile(rb'user(?:(?<="user)"|(?<=\n\x04user))')  # In JSON, or typed.
 _LAYOUT_ONLY = re.compile(rb'"mm_payload"\s*:\s*"(none|metadata)"')
 
 
 def conversation(body: bytes) -> int:
-    """Equal for the turns of one conversation, whose first user message stays the same."""
-    start = max(body.find(b'"user"', 0, _HEAD_BYTES), body.find(b"\n\x04user", 0, _HEAD_BYTES), 0)
+    """Equal for the turns of one conversation, whose first user message stays the same.
+
+    0 for a request that is too small for a worker to remember.
+    """
+    if len(body) < _SMALL_BYTES:
+        return 0
+    found = _FIRST_USER.search(body, 0, _HEAD_BYTES)
+    start = found.end() if found else 0
     return zlib.crc32(body[start : start + 96])
 
 

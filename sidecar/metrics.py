@@ -6,6 +6,7 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from ..core.results import Report
 from ..serving.calls import SECONDS_BUCKETS
+from ..serving.counting import count_soon
 
 QUEUE_DEPTH = Gauge("tokenside_queue_depth", "Requests that wait for a worker")
 QUEUE_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests that are not yet answered")
@@ -28,6 +29,10 @@ _lookups = cache(Counter("tokenside_cache_lookups", "Cache lookups", ["cache", "
 
 
 def count(report: Report) -> None:
+    count_soon(_count, report)
+
+
+def _count(report: Report) -> None:
     _TOKENS.inc(report.tokens)
     for stage, seconds in report.seconds.items():
         _stage(stage).observe(seconds)

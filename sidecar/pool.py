@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections import OrderedDict
 from functools import partial
+from operator import attrgetter
 from time import monotonic
 
 from ..core.errors import FatalError, Reason, RequestError
@@ -15,6 +17,8 @@ from .parent_link import ParentLink
 log = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.1
 _FAILED_STARTS = 10
+_CONVERSATIONS = 50_000
+_since = attrgetter("since")
 
 
 class _Worker:
@@ -46,6 +50,8 @@ class Pool:
         self._parent, self._size, self._settings = parent, size, settings
         self.backlog = Backlog(settings, size)
         self._workers: dict[int, _Worker] = {}
+        self._slots = OrderedDict[int, int]()
+        """By conversation, the worker that had its last request."""
         self._failed_starts = 0
         self._closed = False
         self._spawning: set[asyncio.Task[object]] = set()
@@ -104,15 +110,25 @@ class Pool:
 
     def _dispatch(self) -> None:
         workers = self._workers.values()
-        while free := [w for w in workers if w.free]:
+        while self.backlog and (free := [w for w in workers if w.free]):
             # With several workers, the first is kept for light jobs.
             for_heavy = [worker for worker in free if worker.slot or self._size == 1]
             job = self.backlog.take(heavy_too=bool(for_heavy))
             if job is None:
                 return
             fitting = for_heavy if job.heavy else free
-            usual = self._workers[job.conversation % self._size]  # Its caches are warm.
-            (usual if usual in fitting else fitting[0]).start(job)
+            self._choose(job, fitting).start(job)
+
+    def _choose(self, job: Job, fitting: list[_Worker]) -> _Worker:
+        """The worker that knows the conversation, or else the one whose CPU caches are warmest."""
+        usual = self._workers.get(self._slots.pop(job.conversation, -1))
+        worker = usual if usual in fitting else max(fitting, key=_since)
+        assert worker
+        if job.conversation:
+            self._slots[job.conversation] = worker.slot
+            if len(self._slots) > _CONVERSATIONS:
+                self._slots.popitem(last=False)
+        return worker
 
     def _received(self, worker: _Worker, head: ToFront, body: bytes) -> None:
         if isinstance(head, Warm):

@@ -1,8 +1,9 @@
 """Writes a rendered prompt as a protobuf message, or as vLLM's HTTP reply."""
 
+from functools import lru_cache
+
 import numpy as np
 import pybase64
-from google.protobuf.internal.encoder import _VarintBytes  # type: ignore[attr-defined]
 
 from tokenside.v1 import prompt_pb2
 
@@ -35,17 +36,32 @@ def _without_masks(features: Features) -> Json:
 
 def field(number: int, *content: bytes) -> list[bytes]:
     """The wire form of a message, a string or a packed list. Long content is not copied."""
-    return [_VarintBytes(number << 3 | 2) + _VarintBytes(sum(map(len, content))), *content]
+    return [_head(number, sum(map(len, content))), *content]
+
+
+def _head(number: int, size: int) -> bytes:
+    head = [number << 3 | 2]  # One byte, for numbers under 16.
+    while size > 127:
+        head.append(size & 127 | 128)
+        size >>= 7
+    return bytes((*head, size))
+
+
+@lru_cache(maxsize=64)
+def _identity(fingerprint: bytes, model: str | None, cache_salt: str | None) -> bytes:
+    named = prompt_pb2.RenderedPrompt(model=model or "", cache_salt=cache_salt or "")
+    return b"".join(field(_FINGERPRINT, fingerprint)) + named.SerializeToString()
 
 
 def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
     """A `RenderedPrompt`'s wire form, in pieces. Its IDs are already in that form."""
-    pieces = [*field(_IDS, result.token_ids), *field(_FINGERPRINT, fingerprint)]
+    pieces = [_head(_IDS, len(result.token_ids)), result.token_ids]
     if result.block_hashes is not None:
         pieces += field(_BLOCK_HASHES, *_block_hashes(result.block_hashes))
-    prompt = prompt_pb2.RenderedPrompt(
-        model=result.model, cache_salt=result.cache_salt, text=result.text
-    )
+    pieces.append(_identity(fingerprint, result.model, result.cache_salt))
+    if not (result.text or result.features or result.generation):
+        return pieces
+    prompt = prompt_pb2.RenderedPrompt(text=result.text)
     if result.features:
         _add_features(prompt, result.features, result.sources)
     if result.sources:
@@ -64,7 +80,7 @@ def _block_hashes(digests: Digests) -> list[bytes]:
     if not digests:
         return []
     rows = np.frombuffer(digests.data, np.uint8).reshape(-1, digests.size)
-    head = np.frombuffer(field(_DIGESTS, bytes(digests.size))[0], np.uint8)
+    head = np.frombuffer(_head(_DIGESTS, digests.size), np.uint8)
     listed = np.empty((len(rows), len(head) + digests.size), np.uint8)
     listed[:, : len(head)], listed[:, len(head) :] = head, rows
     low_bits = np.ascontiguousarray(rows[:, -8:]).view(">u8").astype("<u8")

@@ -49,7 +49,7 @@ class Chat(TypedChat):
     def settings(self) -> Json:
         chat, limits = self._chat, self._limits
         check_part_count(len(chat.tools), limits)
-        body = _scalars(chat, limits) | {"messages": []}
+        body: Json = _scalars(chat, limits) | {"messages": []}
         if chat.tools:
             body["tools"] = [_tool(tool, index, limits) for index, tool in enumerate(chat.tools)]
         match chat.tool_choice.WhichOneof("choice"):

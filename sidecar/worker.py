@@ -24,6 +24,7 @@ from .frames import Channel, Done, Failure, Kind, ToWorker, Waiting, Warm, Work
 from .handlers import Handlers
 
 _WARM_UP_SECONDS = 300
+_OBJECTS_BETWEEN_COLLECTIONS = 5000  # At the default, remembered messages are walked too often.
 
 
 def work(model: Model, front: socket.socket) -> None:
@@ -49,6 +50,7 @@ class _Worker:
         signal.alarm(0)
         gc.collect()
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         release_freed_memory()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
         self._channel.send(Warm(os.getpid()))

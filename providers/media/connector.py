@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, ImageMediaIO, MediaConnector, MediaIO
@@ -21,16 +22,19 @@ class RequestMedia:
     """Where one request's media comes from, and which image files were read for it."""
 
     def __init__(self, limits: Limits, waiting: Waiting = nullcontext) -> None:
-        self._limits = limits
-        self.downloads = Downloads(limits, waiting)
+        self._limits, self._waiting = limits, waiting
         self.attachments: Mapping[str, bytes] = {}
         self.image_reader: ImageReader | None = None
         self.image_files: list[bytes] = []
         """In the order of the messages."""
 
+    @cached_property
+    def downloads(self) -> Downloads:
+        return Downloads(self._limits, self._waiting)
+
     def for_next_request(self) -> "RequestMedia":
         """For another request of the same job."""
-        return RequestMedia(self._limits, self.downloads.waiting)
+        return RequestMedia(self._limits, self._waiting)
 
     def begin_render(
         self, attachments: Mapping[str, bytes], image_reader: ImageReader | None

@@ -3,6 +3,7 @@
 from time import perf_counter, time
 from typing import TYPE_CHECKING
 
+from vllm.inputs import tokens_input
 from vllm.renderers import BaseRenderer
 from vllm.renderers.inputs.preprocess import extract_target_prompt
 
@@ -15,10 +16,13 @@ from .run import Run
 if TYPE_CHECKING:
     from .fast.image_layout import ImageLayout
 
+_ONLY_TEXT = {"prompt", "prompt_token_ids"}
+
 
 class LayoutStage:
     def __init__(self, renderer: BaseRenderer, fast: "ImageLayout | None") -> None:
         self._renderer, self._fast = renderer, fast
+        self._has_encoder = renderer.model_config.is_encoder_decoder
 
     def image_reader(self, run: Run) -> ImageReader | None:
         """The fast form needs only the images' headers, so they must not be decoded before it."""
@@ -26,6 +30,8 @@ class LayoutStage:
 
     def lay_out(self, prompt: Json, spec: PromptSpec, payload: Payload, run: Run) -> Json:
         """Gives vLLM's input for an engine."""
+        if prompt.keys() <= _ONLY_TEXT and not self._has_encoder:
+            return tokens_input(prompt["prompt_token_ids"])  # No reply holds the other keys.
         extract_target_prompt(self._renderer.model_config, prompt).update(spec.extras)
         if not prompt.get("multi_modal_data"):
             return self._stock(prompt, spec)

@@ -1,10 +1,11 @@
 """What the read stage gives the later ones."""
 
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from ...core.requests import Payload
-from .memory.trails import Trail
+from .memory.trails import NO_TRAIL, Trail
 
 if TYPE_CHECKING:
     from ..upstream.forms import Message
@@ -12,15 +13,14 @@ if TYPE_CHECKING:
     from ..upstream.settled_call import Settled
 
 
-@dataclass(slots=True)
-class Parsed:
+class Parsed(msgspec.Struct):
     body: Any
     """vLLM's request model. If there are `messages`, it has only a stand-in for them."""
     payload: Payload
     may_wait: bool
     """Whether some of its media has to be fetched."""
-    trail: Trail = field(default_factory=Trail)
-    messages: "list[Message]" = field(default_factory=list)
+    trail: Trail = NO_TRAIL
+    messages: "list[Message]" = []
     """The conversation as chat messages, if the `history` path read it."""
     settled: "Settled | None" = None
     """With those, what vLLM made of the rest."""

@@ -1,8 +1,8 @@
 """Renders a request: stage by stage with the fast paths, or else with stock vLLM as a whole."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.exceptions import VLLMClientError
 

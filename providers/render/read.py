@@ -1,9 +1,9 @@
 """The read stage: from a request's bytes to vLLM's request model, and the trail that it resumes."""
 
-from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
@@ -13,7 +13,7 @@ from ...core.settings import RenderSettings
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.refusals import blaming_the_request, from_validation
 from ..upstream.serving import REQUEST_MODELS, mm_payload_for
-from .memory.trails import Trail, Trails
+from .memory.trails import NO_TRAIL, Trail, Trails
 from .parsed import Parsed
 from .run import Run
 
@@ -70,7 +70,7 @@ class Reader:
         if isinstance(request.body, bytes):
             start = request.body.find(b'"input"' if request.api == "responses" else b'"messages"')
             return self._trails.by_prefix(scope, request.body, max(start, 0))
-        return Trail()
+        return NO_TRAIL
 
     def _validate_for_reuse(self, request: RenderRequest, body: Json) -> Parsed:
         return self._validate(replace(request, request_id=None), body)

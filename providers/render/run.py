@@ -1,8 +1,9 @@
 """What one render may use, and the record of how it went."""
 
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import msgspec
 
 from ...core.errors import RequestError
 from ...core.fast_paths import StepAside
@@ -12,13 +13,12 @@ from ..media.connector import RequestMedia
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(msgspec.Struct):
     paths: Set[str]
     """The fast paths that may be used."""
     media: RequestMedia
-    report: Report = field(default_factory=Report)
-    faults: list[tuple[str, Exception]] = field(default_factory=list)
+    report: Report = msgspec.field(default_factory=Report)
+    faults: list[tuple[str, Exception]] = []
     """Each fast path that raised, with its exception. It is at fault if the request renders."""
 
     def attempt(self, path: str, fast_form: Callable[..., T | None], *arguments: Any) -> T | None:
@@ -43,8 +43,7 @@ class Run:
         self.report.fallbacks.append((path, reason))
 
 
-@dataclass(slots=True)
-class _Attempt:
+class _Attempt(msgspec.Struct):
     run: Run
     path: str
 

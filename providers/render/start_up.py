@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Set
 from contextlib import suppress
-from dataclasses import replace
 from time import time
 
+from msgspec.structs import replace
 from PIL import Image
 
 from ...core.errors import RequestError, explain

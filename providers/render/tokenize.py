@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from vllm.renderers import BaseRenderer, TokenizeParams
 
+from ...core.packed_ids import PackedIds
 from ...core.requests import Json
 from .memory.trails import Trail
 from .run import Run
@@ -29,6 +30,16 @@ class Tokenizer:
             else:
                 prompt.update(prompt="", prompt_token_ids=ids)  # No reply holds the text.
         # vLLM only truncates, pads and checks a prompt that already has its IDs.
-        prompt = self._renderer.tokenize_prompt(prompt, params)
+        if not _is_within(prompt.get("prompt_token_ids"), params):
+            prompt = self._renderer.tokenize_prompt(prompt, params)
         run.report.seconds["tokenize"] = perf_counter() - start
         return prompt
+
+
+def _is_within(ids: object, params: TokenizeParams) -> bool:
+    """Whether a fast path made the IDs, and vLLM would leave them as they are."""
+    return (
+        type(ids) is PackedIds
+        and params.truncate_prompt_tokens is params.pad_prompt_tokens is None
+        and len(ids) <= (params.max_input_tokens or len(ids))
+    )

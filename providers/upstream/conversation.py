@@ -1,8 +1,8 @@
 """`HfRenderer.render_messages` as two steps: reading the messages, and applying the template."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
+import msgspec
 from vllm.renderers import BaseRenderer, ChatParams
 from vllm.renderers.chat_utils import parse_chat_messages, parse_chat_messages_async
 from vllm.renderers.hf import (
@@ -24,8 +24,7 @@ _OWN_ENCODERS: dict[str, Encoder] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Conversation:
+class Conversation(msgspec.Struct):
     turns: list[Json]
     """The messages as a template sees them."""
     media: Json | None

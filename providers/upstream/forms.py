@@ -1,6 +1,7 @@
 """How vLLM validates each API's messages and turns them into a chat's, a few at a time."""
 
 from collections.abc import Iterator
+from sys import getsizeof
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,12 +17,15 @@ from vllm.utils.mistral import is_mistral_tokenizer, mt
 from ...core.fast_paths import StepAside
 from ...core.requests import Api, Json
 from ...core.weigh import weigh
+from .plain_messages import as_validated, is_plain
 
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
+_PLAIN_BYTES = 500
+_CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = TypeAdapter(
-    ChatCompletionRequest.model_fields["messages"].annotation,
+    _CHAT_MESSAGES,
     config=ChatCompletionRequest.model_config,
 ).validate_python
 _validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
@@ -30,11 +34,18 @@ _validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
 class Message:
     """A validated message or item. The same object comes back with each request that repeats it."""
 
-    __slots__ = ("_lazy_keys", "value", "weight")
+    __slots__ = ("_lazy_keys", "is_plain", "value", "weight")
 
-    def __init__(self, value: Any) -> None:
-        """pydantic leaves some lists as iterators, which validate as they are read, and once."""
+    def __init__(self, value: Any, plain: bool = False) -> None:
+        """Says `plain` if that is known already."""
         self.value, self._lazy_keys = value, []
+        self.is_plain = plain or is_plain(value)
+        if self.is_plain:
+            calls = value.get("tool_calls")
+            self.weight = _PLAIN_BYTES + getsizeof(value.get("content"))
+            self.weight += sum(map(_weight_of_call, calls)) if calls else 0
+            return
+        # pydantic leaves some lists as iterators, which validate as they are read, and once.
         for key, field in value.items() if type(value) is dict else ():
             if type(field) is not str and isinstance(field, Iterator):
                 value[key] = list(field)
@@ -46,6 +57,10 @@ class Message:
         if not self._lazy_keys:
             return self.value
         return self.value | {key: iter(self.value[key]) for key in self._lazy_keys}
+
+
+def _weight_of_call(call: Json) -> int:
+    return _PLAIN_BYTES + sum(map(getsizeof, (call["id"], *call["function"].values())))
 
 
 class Form:
@@ -80,6 +95,14 @@ class Form:
         return self._chat_messages([{"role": "system", "content": text}])
 
     def _chat_messages(self, messages: list[Json]) -> list[Message]:
+        if self._mistral or self._harmony:  # vLLM changes even a plain message for these.
+            return self._validated_by_vllm(messages)
+        return [
+            Message(as_validated(one), True) if is_plain(one) else self._validated_by_vllm([one])[0]
+            for one in messages
+        ]
+
+    def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
         """Runs only those validators that touch messages: the others take five times as long."""
         ChatCompletionRequest._normalize_messages_before({"messages": messages})
         request = SimpleNamespace(messages=_validate_chat(messages, from_attributes=True))
@@ -130,8 +153,13 @@ class _Responses(Form):
     def validate(self, items: list[Json]) -> list[Message]:
         if any(item.get("type") in _TOOL_ITEMS for item in items):
             raise StepAside("tool_changes")
-        request = ResponsesRequest.model_validate({"input": items}, from_attributes=True)
-        return list(map(Message, request.input))
+        # vLLM first builds the models of some items itself. pydantic would hold each of them
+        # against forty types, and then keep it, as it would a plain output.
+        parsed = ResponsesRequest.input_item_parsing({"input": items})["input"]
+        return [
+            Message(one if type(one) is not dict or _is_plain_output(one) else _validated(item))
+            for one, item in zip(parsed, items, strict=True)
+        ]
 
     def check_last(self, item: Message) -> None:
         if responses.should_continue_final_message([item.value]):
@@ -153,6 +181,18 @@ class _Responses(Form):
 
 
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+
+def _validated(item: Json) -> Any:
+    return ResponsesRequest.model_validate({"input": [item]}, from_attributes=True).input[0]
+
+
+def _is_plain_output(item: Json) -> bool:
+    return (
+        item.keys() == {"type", "call_id", "output"}
+        and item["type"] == "function_call_output"
+        and type(item["call_id"]) is type(item["output"]) is str
+    )
 
 
 def _is_clients_message(fields: Json) -> bool:

@@ -68,7 +68,7 @@ class HarmonyCalls:
             answered = []
             for message in messages:
                 fields = message.value if type(message.value) is dict else vars(message.value)
-                answered.append(earlier.get(fields.get("call_id")))
+                answered.append(earlier.get(fields.get("call_id", "")))
                 if isinstance(message.value, ResponseFunctionToolCall):
                     earlier[message.value.call_id] = message
             return answered

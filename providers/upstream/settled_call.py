@@ -4,9 +4,9 @@ What is left for each request is what depends on its prompt: mostly `max_tokens`
 """
 
 import copy
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.inputs import tokens_input
@@ -149,8 +149,7 @@ class Settled:
         return type(self._request).model_fields["request_id"].default_factory()
 
 
-@dataclass(slots=True)
-class SettledCall:
+class SettledCall(msgspec.Struct):
     """Takes the place of a `PausedCall`."""
 
     settled: Settled

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from typing import NamedTuple
+from operator import attrgetter
+
+import msgspec
 
 from ....core.results import Report
 from ..memory.compare import equal_items
@@ -10,11 +12,12 @@ from ..memory.trails import Trail
 from .cuts import Cuts
 
 _SEGMENT_BYTES = 400
+_ids_of, _weight_of = attrgetter("ids"), attrgetter("weight")
 Place = tuple[int, int]
 """A piece's index, and an offset in it."""
 
 
-class _Segment(NamedTuple):
+class _Segment(msgspec.Struct):
     pieces: list[str]
     first_offset: int
     last_offset: int
@@ -22,11 +25,12 @@ class _Segment(NamedTuple):
     ids: bytes
     weight: int
 
-    def sample(self) -> tuple[int, str]:
-        return _sample(self.pieces)
+    def is_of(self, pieces: list[str], first_offset: int, last_offset: int) -> bool:
+        offsets = first_offset, last_offset
+        return (self.first_offset, self.last_offset) == offsets and self.pieces == pieces
 
 
-class _Tokenized(NamedTuple):
+class _Tokenized(msgspec.Struct):
     pieces: list[str]
     starts: list[Place]
     segments: list[_Segment]
@@ -53,13 +57,13 @@ class Segments:
         for index in range(starts[-1][0] + 1 if kept else 0, len(pieces)):
             if (offset := self._cuts.early_in(pieces[index])) >= 0 and (index or offset):
                 starts.append((index, offset))
-        moved = {segment.sample(): segment for segment in last.segments[kept:]}
+        moved = {_sample(segment.pieces): segment for segment in last.segments[kept:]}
         misses = 0
         ends = [*starts[kept + 1 :], (len(pieces), 0)]
         for (first, first_offset), (end, end_offset) in zip(starts[kept:], ends, strict=True):
             own = pieces[first : end + bool(end_offset)]
             segment = moved.get(_sample(own))
-            if not segment or segment[:3] != (own, first_offset, end_offset):
+            if not segment or not segment.is_of(own, first_offset, end_offset):
                 segment = _tokenized(own, first_offset, end_offset, encode)
                 misses += 1
                 most_bytes -= len(segment.ids)
@@ -67,10 +71,10 @@ class Segments:
             if most_bytes < 0:
                 break
         else:
-            weight = extra_weight + sum([segment.weight for segment in segments])
+            weight = extra_weight + sum(map(_weight_of, segments))
             trail.keep(self, _Tokenized(pieces, starts, segments), weight)
         report.caches.append(("segments", len(segments) - misses, misses))
-        return [segment.ids for segment in segments]
+        return list(map(_ids_of, segments))
 
 
 def _sample(pieces: list[str]) -> tuple[int, str]:

@@ -10,7 +10,7 @@ from ....core.errors import RequestError
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
 from ...upstream.tokenizers import require_plain_tokenizer
-from ..memory.trails import Trail
+from ..memory.trails import NO_TRAIL, Trail
 from ..run import Run
 from .cuts import Cuts
 from .segments import Segments
@@ -67,9 +67,11 @@ class FastTokenizer:
                 return pack(self._stock.encode(segment, add_special_tokens=False))
 
         most_bytes = 4 * limit if limit and not truncating else inf
-        ids = self._segments.encode(
-            pieces, encode_segment, most_bytes, own_bytes, trail, run.report
-        )
+        if trail is NO_TRAIL and len(pieces) == 1:
+            ids = [encode_segment(pieces[0])]
+        else:
+            arguments = encode_segment, most_bytes, own_bytes, trail, run.report
+            ids = self._segments.encode(pieces, *arguments)
         wraps = params.add_special_tokens and bool(self._before or self._after)
         data = b"".join([self._before, *ids, self._after] if wraps else ids)
         if limit is not None and len(data) > 4 * limit:

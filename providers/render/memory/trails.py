@@ -4,23 +4,25 @@ A key only suggests a trail. Each stage compares its new input with the one that
 wrong trail costs time and never a token.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-_SHORTEST_PREFIX = 1024
+_SAMPLE_EVERY = 2048
 _SAMPLE_LENGTH = 48
-_KEY_BYTES = 300
+_KEY_BYTES = 400
 _TRAIL_BYTES = 4000  # The stages' small objects.
+_FIRST_TURNS_SHARE = 1 / 16
 
 
 class Trail:
     """Holds one state for each stage, which only that stage reads and which is never changed."""
 
-    __slots__ = ("keys", "size", "states", "trails")
+    __slots__ = ("keys", "shelf", "size", "states")
 
-    def __init__(self, trails: "Trails | None" = None, keys: Sequence[Hashable] = ()) -> None:
-        """With no arguments, one that is not kept."""
-        self.trails, self.keys = trails, keys
+    def __init__(self) -> None:
+        self.shelf: _Shelf | None = None
+        """None if the trail is not kept."""
+        self.keys: dict[Hashable, Hashable] = {}
         self.states: dict[object, tuple[Any, int]] = {}
         self.size = 0
 
@@ -30,44 +32,31 @@ class Trail:
         return kept and kept[0]
 
     def keep(self, owner: object, state: object, size: int) -> None:
-        replaced = self.states.get(owner)
-        self.states[owner] = state, size
-        if self.trails:
-            self.trails.charge(self, size - replaced[1] if replaced else size)
+        if self.shelf:
+            replaced = self.states.get(owner)
+            self.states[owner] = state, size
+            self.shelf.charge(self, size - replaced[1] if replaced else size)
 
 
-class Trails:
-    def __init__(self, budget_bytes: int) -> None:
-        self._budget, self._size = budget_bytes, 0
+NO_TRAIL = Trail()
+"""For a request of which nothing is to be kept."""
+
+
+class _Shelf:
+    def __init__(self, budget_bytes: float, by_key: dict[Hashable, Trail]) -> None:
+        self._budget, self._size, self._by_key = budget_bytes, 0, by_key
         self._oldest_first: dict[Trail, None] = {}
-        self._by_key: dict[Hashable, Trail] = {}
 
-    def find(self, keys: Iterable[Hashable]) -> Trail | None:
-        """By the first key that has one. A key must hold its request's cache salt."""
-        return next(filter(None, map(self._by_key.get, keys)), None)
-
-    def begin(self, keys: Sequence[Hashable], resumes: Trail | None, replaces: bool) -> Trail:
-        """A request's trail. Unless it `replaces` the one that it resumes, both are kept."""
-        trail, size = Trail(self, keys), _TRAIL_BYTES + _KEY_BYTES * len(keys)
+    def add(self, trail: Trail) -> None:
+        """Does not make room for it: the next charge does."""
+        trail.shelf = self
         self._oldest_first[trail] = None
-        self._by_key.update(dict.fromkeys(keys, trail))
-        if resumes:
-            trail.states = resumes.states.copy()
-            size += sum([kept[1] for kept in trail.states.values()])
-            if replaces and resumes.trails:
-                self._forget(resumes)
-        self.charge(trail, size)
-        return trail
+        self._size += trail.size
 
-    def by_prefix(self, scope: Hashable, text: Sequence[Any], start: int = 0) -> Trail:
-        """For a request that is known only as one text, or one list of IDs, from `start` on."""
-        if not (keys := prefix_keys(scope, text, start, len(text))):
-            return Trail()
-        for key in keys:
-            if found := self._by_key.get(key):
-                longest: Any = found.keys[0]
-                return self.begin(keys, found, replaces=2 * key[1] > longest[1])
-        return self.begin(keys, None, replaces=False)
+    def remove(self, trail: Trail) -> None:
+        trail.shelf = None
+        del self._oldest_first[trail]
+        self._size -= trail.size
 
     def charge(self, trail: Trail, size: int) -> None:
         trail.size += size
@@ -78,30 +67,84 @@ class Trails:
             self._forget(next(iter(self._oldest_first)))
 
     def _forget(self, trail: Trail) -> None:
-        del self._oldest_first[trail]
-        self._size -= trail.size
-        trail.trails = None
-        for key in trail.keys:
+        self.remove(trail)
+        for key in trail.keys.values():
             if self._by_key.get(key) is trail:
                 del self._by_key[key]
 
 
-def prefix_keys(
-    scope: Hashable, text: Sequence[Any], start: int, end: int
-) -> list[tuple[Hashable, int, Hashable]]:
-    """Samples of a text, the latest first, and the denser the nearer they are to its end.
+class Trails:
+    """A key must hold its request's cache salt."""
 
-    A text that has grown shares a key with its earlier form, no further back than about twice
-    what was added. Texts with one beginning share the key of some power of two.
-    """
-    size, step, offsets = end - start, _SHORTEST_PREFIX, set[int]()
-    while step <= size:
-        last = size - size % step
-        offsets.update((step, last, last - step))
+    def __init__(self, budget_bytes: int) -> None:
+        self._by_key: dict[Hashable, Trail] = {}
+        # Many first turns get no second, and must not push out the conversations that go on.
+        self._first_turns = _Shelf(budget_bytes * _FIRST_TURNS_SHARE, self._by_key)
+        self._conversations = _Shelf(budget_bytes * (1 - _FIRST_TURNS_SHARE), self._by_key)
+
+    def find(self, keys: Iterable[Hashable]) -> Trail | None:
+        """By the first key that has one."""
+        return next(filter(None, map(self._by_key.get, keys)), None)
+
+    def begin(self, resumes: Trail | None, replaces: bool, is_first_turn: bool) -> Trail:
+        """A request's trail: the one that it `replaces`, or else a new one beside that."""
+        if replaces and resumes and resumes.shelf:
+            trail = resumes
+            resumes.shelf.remove(trail)
+        else:
+            trail = Trail()
+            trail.states = resumes.states.copy() if resumes else {}
+            trail.size = _TRAIL_BYTES + sum(size for _, size in trail.states.values())
+        (self._first_turns if is_first_turn else self._conversations).add(trail)
+        return trail
+
+    def file(self, trail: Trail, keys: dict[Hashable, Hashable]) -> None:
+        """Each key replaces the one that the trail had in the same slot."""
+        if not trail.shelf:
+            return
+        by_key, own, count = self._by_key, trail.keys, len(trail.keys)
+        for slot, key in keys.items():
+            if by_key.get(old := own.get(slot)) is trail:
+                del by_key[old]
+            by_key[key], own[slot] = trail, key
+        trail.shelf.charge(trail, _KEY_BYTES * (len(own) - count))
+
+    def by_prefix(self, scope: Hashable, text: Sequence[Any], start: int = 0) -> Trail:
+        """For a request that is known only as one text, or one list of IDs, from `start` on."""
+        if len(text) - start < _SAMPLE_EVERY:
+            return NO_TRAIL
+        found, shared = None, 0
+        for key in likely_keys(scope, text, start):
+            if found := self._by_key.get(key):
+                shared = key[1]
+                break
+        goes_on = bool(found and 2 * shared > _SAMPLE_EVERY * len(found.keys))
+        trail = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
+        self.file(trail, prefix_keys(scope, text, start, 0, len(text) - start))
+        return trail
+
+
+def prefix_keys(
+    scope: Hashable, text: Sequence[Any], start: int, after: int, size: int
+) -> dict[Hashable, Hashable]:
+    """Samples of the text that begins at `start`, from `after` up to its `size`."""
+    first = after - after % _SAMPLE_EVERY + _SAMPLE_EVERY
+    return {at: _sample(scope, text, start, at) for at in range(first, size + 1, _SAMPLE_EVERY)}
+
+
+def likely_keys(
+    scope: Hashable, text: Sequence[Any], start: int
+) -> Iterator[tuple[Hashable, int, Hashable]]:
+    """Goes back from the text's end in growing steps, to find the longest known prefix soon."""
+    count, step = (len(text) - start) // _SAMPLE_EVERY, 1
+    while count > 0:
+        yield _sample(scope, text, start, count * _SAMPLE_EVERY)
+        count -= min(step, (count + 1) // 2)
         step *= 2
-    offsets.discard(0)
-    frozen: Any = tuple if type(text) is list else type(text)
-    return [
-        (scope, at, frozen(text[start + at - _SAMPLE_LENGTH : start + at]))
-        for at in sorted(offsets, reverse=True)
-    ]
+
+
+def _sample(
+    scope: Hashable, text: Sequence[Any], start: int, at: int
+) -> tuple[Hashable, int, Hashable]:
+    sample: Any = text[start + at - _SAMPLE_LENGTH : start + at]
+    return scope, at, tuple(sample) if type(sample) is list else sample

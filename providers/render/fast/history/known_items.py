@@ -2,22 +2,25 @@
 
 from bisect import bisect_left
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from operator import attrgetter
+
+import msgspec
 
 from ....upstream.forms import Message
-from ...memory.trails import Trail, Trails, prefix_keys
+from ...memory.trails import Trail, Trails, likely_keys, prefix_keys
 from .split import JsonSplitter, Split, likely_salt
 
 _SAMPLE_BYTES = 64
-_LAST_ITEMS_WITH_KEYS = 4
+_SETTLED_ITEM = 5
+"""Counted from the end. A client may still change the later ones, to move its cache marks."""
 _MOST_CANDIDATES = 3
 _NOT_WORTH_KEEPING_BYTES = 1024
 _SMALLEST_TO_SKIP_BYTES = 4096
+_weight_of = attrgetter("weight")
 ItemKey = tuple[int, bytes, bytes]
 
 
-@dataclass(slots=True, eq=False)
-class Item:
+class Item(msgspec.Struct, eq=False):
     """An entry of a body's `messages` or `input`."""
 
     key: ItemKey
@@ -29,8 +32,7 @@ class Item:
     attachments: Mapping[str, bytes]
 
 
-@dataclass(frozen=True, slots=True)
-class _Read:
+class _Read(msgspec.Struct):
     text: bytes
     start: int
     items: list[Item]
@@ -45,8 +47,7 @@ class _Read:
         return bisect_left(self.ends, True, key=lambda end: not text.startswith(own[:end], start))
 
 
-@dataclass(slots=True)
-class Match:
+class Match(msgspec.Struct):
     split: Split
     scope: Hashable
     skipped: list[Item]
@@ -66,14 +67,14 @@ class KnownItems:
         """Does not even scan the first messages, if a recent request began with the same bytes."""
         if len(text) >= _SMALLEST_TO_SKIP_BYTES and (start := splitter.likely_start(text)):
             salt = likely_salt(text)
-            trail = self._trails.find(prefix_keys((api, salt), text, start, len(text)))
-            last: _Read | None = trail and trail.recall(self)
+            trail = self._trails.find(likely_keys((api, salt), text, start))
+            last: _Read | None = trail.recall(self) if trail else None
             if last and (count := last.leading_items_in(text, start)):
                 split = splitter.split_skipping(text, start, start + last.ends[count - 1])
                 if split and split.salt == salt:
                     return self._match(api, split, trail, last.items[:count], last.ends[:count])
         split = splitter.split(text)
-        return split and self.match(api, split)
+        return self.match(api, split) if split else None
 
     def match(self, api: str, split: Split) -> Match:
         return self._match(api, split, None, [], [])
@@ -82,14 +83,18 @@ class KnownItems:
         """`items` are all of the request's."""
         split, scope = match.split, match.scope
         ends = match.skipped_ends + [end - split.start for _, end in split.spans]
-        keys: list[Hashable] = [
-            *prefix_keys(scope, split.text, split.start, split.start + ends[-1]),
-            *[(scope, item.key) for item in (items[0], *items[-_LAST_ITEMS_WITH_KEYS:])],
-            _settings_key(match),
-        ]
-        last: _Read | None = match.trail and match.trail.recall(self)
-        trail = self._trails.begin(keys, match.trail, bool(last and _supersedes(items, last.items)))
-        weight = len(split.text) + sum([item.weight for item in items])
+        last: _Read | None = match.trail.recall(self) if match.trail else None
+        goes_on = bool(last and match.skipped and last.items == match.skipped)
+        replaces = goes_on or bool(last and _supersedes(items, last.items))
+        trail = self._trails.begin(match.trail, replaces, is_first_turn=len(items) <= 2)
+        filed_bytes = last.ends[-1] if last and goes_on else 0
+        keys = prefix_keys(scope, split.text, split.start, filed_bytes, ends[-1])
+        keys["last"] = scope, items[-1].key
+        keys["settled"] = scope, items[max(len(items) - _SETTLED_ITEM, 0)].key
+        if not goes_on:
+            keys["first"], keys["tools"] = (scope, items[0].key), _settings_key(match)
+        self._trails.file(trail, keys)
+        weight = len(split.text) + sum(map(_weight_of, items))
         trail.keep(self, _Read(split.text, split.start, items, ends), weight)
         return trail
 
@@ -106,8 +111,11 @@ class KnownItems:
             for begin, end in split.spans
         ]
         best = Match(split, scope, skipped, ends, keys, [None] * len(keys), None)
-        most_bytes = -1
-        for candidate in self._candidates(best, trail):
+        most_bytes, candidates = -1, self._candidates(best, trail)
+        if candidates == [trail] and len(candidates[0].recall(self).items) == len(skipped):
+            best.trail = trail  # The usual case: its last request is this one's beginning.
+            return best
+        for candidate in candidates:
             last: _Read = candidate.recall(self)
             found = _found_in(last, len(skipped) if candidate is trail else 0, split, keys)
             shared = sum([item.key[0] for item in found if item])

@@ -28,22 +28,22 @@ class KnownSettings:
         self._known = LRUCache[Hashable, _Entry](size * 3 // 4, lambda entry: entry[1])
         self._tools = KnownTools(size // 4)
 
-    async def settle(
+    def find(self, key: Hashable, run: Run) -> tuple[Settled, Payload] | None:
+        entry = self._known.get(key)
+        run.report.caches.append(("settings", 1, 0) if entry else ("settings", 0, 1))
+        return entry[0] if entry else None
+
+    async def learn(
         self,
+        key: Hashable,
         request: RenderRequest,
         split: Split,
-        messages: list[Message],
+        last: Message,
         validate: Callable[[Json], Parsed],
         run: Run,
     ) -> tuple[Settled, Payload]:
-        is_json = isinstance(request.body, bytes)
-        key = request.api, is_json, request.model, request.payload, split.settings, split.tools
-        entry = self._known.get(key)
-        run.report.caches.append(("settings", int(bool(entry)), int(not entry)))
-        if entry:
-            return entry[0]
         parsed, tools_weight = self._validate(request, split, validate, run)
-        settled = await self._settler.settle(request.api, parsed.body, messages[-1])
+        settled = await self._settler.settle(request.api, parsed.body, last)
         size = _ENTRY_BYTES + len(split.tools) + tools_weight + 30 * len(split.settings)
         if settled.reusable and size <= self._known.maxsize:
             self._known[key] = (settled, parsed.payload), size

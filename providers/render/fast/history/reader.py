@@ -1,20 +1,30 @@
 """Reads a request as known messages, new messages and settings. Only what is new is validated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
+import msgspec
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.exceptions import VLLMClientError
 
 from .....core.errors import RequestError
 from .....core.fast_paths import StepAside
-from .....core.json_text import check_message_count, check_part_count, parts_in, read_object
+from .....core.json_text import (
+    check_message_count,
+    check_part_count,
+    parts_in,
+    read_body,
+    read_list,
+)
 from .....core.requests import Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
-from ....upstream.forms import Form, forms_for
-from ...memory.trails import Trails
+from ....upstream.forms import Form, Message, forms_for
+from ...memory.compare import exact_bytes
+from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
 from .convert import Converter
@@ -23,7 +33,21 @@ from .known_settings import KnownSettings
 from .split import JsonSplitter, Split
 
 _ITEM_BYTES = 700  # An item's own objects, and its places in the stages' lists.
+_SMALL_BYTES = 2048
+_NO_ATTACHMENTS: dict[str, bytes] = {}
+_is_plain, _may_wait = attrgetter("is_plain"), attrgetter("may_wait")
+_message_of, _parts_of = attrgetter("message"), attrgetter("parts")
+_attachments_of = attrgetter("attachments")
 Validate = Callable[[RenderRequest, Json], Parsed]
+
+
+class _Conversation(msgspec.Struct):
+    split: Split
+    settings_key: Hashable
+    messages: list[Message]
+    parts: int
+    may_wait: bool
+    trail: Trail
 
 
 class HistoryReader:
@@ -39,31 +63,55 @@ class HistoryReader:
 
     async def read(self, request: RenderRequest, validate: Validate, run: Run) -> Parsed | None:
         """None if the body has no messages, or if its fault must be found in the whole of it."""
-        if request.api == "completion" or not (match := self._match(request)):
+        if request.api == "completion":
             return None
-        form = self._forms[request.api]
+        try:
+            read = self._read_small(request, run) or self._read_resuming(request, run)
+        except (RequestError, ValidationError, VLLMClientError):
+            return None  # This error might count only the new messages.
+        if not (read and read.messages):
+            return None
+        split = read.split
+        key = request.api, request.model, request.payload, read.settings_key, split.tools
+        settled, payload = self._settings.find(key, run) or await self._settings.learn(
+            key, request, split, read.messages[-1], partial(validate, request), run
+        )
+        check_part_count(read.parts + settled.tool_count, self._limits)
+        messages = settled.opening + read.messages
+        return Parsed(settled.body, payload, read.may_wait, read.trail, messages, settled)
+
+    def _read_small(self, request: RenderRequest, run: Run) -> _Conversation | None:
+        """A short chat with no tools costs less to render than to remember."""
+        text = request.body
+        if not (type(text) is bytes and len(text) < _SMALL_BYTES and request.api == "chat"):
+            return None
+        body = read_body(text, self._limits)
+        sent = body.pop("messages", None)
+        if type(sent) is not list or body.get("tools"):
+            return None
+        messages = self._forms["chat"].validate(sent)
+        may_wait = not all(map(_is_plain, messages)) and needs_fetching({"input": sent}, run.media)
+        if may_wait and self._tokenizer_reads_urls:
+            raise StepAside("download")
+        split = Split(text, 0, [], settings=text)
+        return _Conversation(split, ("small", exact_bytes(body)), messages, 0, may_wait, NO_TRAIL)
+
+    def _read_resuming(self, request: RenderRequest, run: Run) -> _Conversation | None:
+        if not (match := self._match(request)):
+            return None
+        form, split, is_json = self._forms[request.api], match.split, type(request.body) is bytes
         check_message_count(len(match.skipped) + len(match.found), self._limits)
-        if not (items := self._all_items(match, request, form, run)):
-            return None
-        may_wait = any([item.may_wait for item in items])  # noqa: C419
-        if not isinstance(request.body, bytes):
-            for item in items:
-                request.attachments.update(item.attachments)
+        items = self._all_items(match, request, form, run)
+        may_wait = any(map(_may_wait, items))
+        for item in () if is_json else filter(_attachments_of, items):
+            request.attachments.update(item.attachments)
         if self._tokenizer_reads_urls and (may_wait or request.attachments):
             raise StepAside("download")
         form.check_last(items[-1].message)
         trail = self._items.begin_trail(match, items)
-        sent = [item.message for item in items]
-        try:
-            messages = self._converter.as_chat(form, sent, match.split.system, trail)
-        except (RequestError, ValidationError, VLLMClientError):
-            return None
-        if not messages:
-            return None
-        own = partial(validate, request)
-        settled, payload = await self._settings.settle(request, match.split, messages, own, run)
-        check_part_count(sum([item.parts for item in items]) + settled.tool_count, self._limits)
-        return Parsed(settled.body, payload, may_wait, trail, settled.opening + messages, settled)
+        messages = self._converter.as_chat(form, list(map(_message_of, items)), split.system, trail)
+        parts = sum(map(_parts_of, items))
+        return _Conversation(split, (is_json, split.settings), messages, parts, may_wait, trail)
 
     def _match(self, request: RenderRequest) -> Match | None:
         if isinstance(request.body, bytes):
@@ -77,45 +125,36 @@ class HistoryReader:
         settings, salt = request.body.settings_bytes(), request.body.salt()
         return self._items.match("typed", Split(b"".join(pieces), 0, spans, settings, salt=salt))
 
-    def _all_items(
-        self, match: Match, request: RenderRequest, form: Form, run: Run
-    ) -> list[Item] | None:
-        new = [index for index, item in enumerate(match.found) if item is None]
-        run.report.caches.append(
-            ("messages", len(match.skipped) + len(match.found) - len(new), len(new))
-        )
-        try:
-            learnt = iter(self._learn(match, new, request, form, run) if new else ())
-        except (RequestError, ValidationError, VLLMClientError):
-            return None  # This error would count only the new messages.
-        return match.skipped + [item or next(learnt) for item in match.found]
+    def _all_items(self, match: Match, request: RenderRequest, form: Form, run: Run) -> list[Item]:
+        found: list[Any] = match.found
+        new = [index for index, item in enumerate(found) if item is None]
+        run.report.caches.append(("messages", len(match.skipped) + len(found) - len(new), len(new)))
+        for index, item in zip(new, self._learn(match, new, request, form, run), strict=True):
+            found[index] = item
+        return match.skipped + found
 
     def _learn(
         self, match: Match, indexes: list[int], request: RenderRequest, form: Form, run: Run
     ) -> list[Item]:
-        if isinstance(request.body, TypedChat):
-            decoded = list(map(request.body.message, indexes))
-        else:
+        attachments: list[dict[str, bytes]] = [_NO_ATTACHMENTS] * len(indexes)
+        if isinstance(request.body, bytes):
             text, spans = memoryview(match.split.text), match.split.spans
-            listed = b",".join([text[slice(*spans[index])] for index in indexes])
-            values = read_object(b'{"a":[%s]}' % listed, "body", self._limits)["a"]
-            decoded = [(value, {}) for value in values]
-        parts = [parts_in(value) for value, _ in decoded]
+            listed = [text[slice(*spans[index])] for index in indexes]
+            values = read_list(listed, self._limits)
+        else:
+            assert isinstance(request.body, TypedChat)
+            decoded = list(map(request.body.message, indexes))
+            values, attachments = [one[0] for one in decoded], [one[1] for one in decoded]
+        parts = list(map(parts_in, values))
         check_part_count(sum(parts), self._limits)
-        for _, attachments in decoded:
-            request.attachments.update(attachments)
-        waits = [needs_fetching({"messages": [value]}, run.media) for value, _ in decoded]
-        messages = form.validate([value for value, _ in decoded])
-        return [
-            Item(
-                match.keys[index],
-                message,
-                message.weight + sum(map(len, attachments.values())) + _ITEM_BYTES,
-                part_count,
-                may_wait,
-                attachments,
-            )
-            for index, message, part_count, may_wait, (_, attachments) in zip(
-                indexes, messages, parts, waits, decoded, strict=True
-            )
-        ]
+        items = []
+        for index, value, message, part_count, files in zip(
+            indexes, values, form.validate(values), parts, attachments, strict=True
+        ):
+            weight, may_wait = message.weight + _ITEM_BYTES, False
+            if not message.is_plain:
+                request.attachments.update(files)
+                weight += sum(map(len, files.values()))
+                may_wait = needs_fetching({"input": [value]}, run.media)
+            items.append(Item(match.keys[index], message, weight, part_count, may_wait, files))
+        return items

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -21,15 +20,14 @@ _ABSENT = msgspec.Raw()
 _Edit = tuple[int, int, bytes]
 
 
-@dataclass(slots=True)
-class Split:
+class Split(msgspec.Struct):
     text: bytes
     start: int
     """Where the first message begins."""
     spans: list[tuple[int, int]]
     """Of the messages that were not skipped."""
     settings: bytes
-    """The body with no messages, and with null for its tools and its system prompt."""
+    """The body, whose messages are to be ignored, with null for `tools` and `system`."""
     tools: bytes = b""
     system: bytes = b""
     salt: bytes = b""
@@ -57,7 +55,7 @@ class JsonSplitter:
         if not (outline.items and isinstance(outline.items, list)):
             return None
         check_message_count(len(outline.items), self._limits)
-        start = _offset(outline.items[0], text)
+        start = _address(outline.items[0]) - _address(text)
         return _split(text, start, start, text, outline, outline.items)
 
     def split_skipping(self, text: bytes, start: int, end: int) -> Split | None:
@@ -88,9 +86,8 @@ class JsonSplitter:
 
 
 def likely_salt(text: bytes) -> bytes:
-    found = _SALT.search(text, 0, _SALT_SEARCH_BYTES) or _SALT.search(
-        text, max(len(text) - _SALT_SEARCH_BYTES, _SALT_SEARCH_BYTES - 64)
-    )
+    ends = text[:_SALT_SEARCH_BYTES] + text[-_SALT_SEARCH_BYTES:]
+    found = _SALT.match(ends, at) if (at := ends.find(b'"cache_salt"')) >= 0 else None
     return found[1] if found else b""
 
 
@@ -108,7 +105,7 @@ def _split(
     edits: list[_Edit] = [(start, end - len(text) + len(scanned), b"")]
     for field in (outline.tools, outline.system):
         if len(field):
-            begin = _offset(field, scanned)
+            begin = _address(field) - _address(scanned)
             edits.append((begin, begin + len(field), b"null"))
     tools, system, salt = map(bytes, (outline.tools, outline.system, outline.cache_salt))
     return Split(text, start, spans, _edited(scanned, edits), tools, system, salt)
@@ -122,10 +119,6 @@ def _edited(text: bytes, edits: list[_Edit]) -> bytes:
     return b"".join((*pieces, text[copied:]))
 
 
-def _offset(raw: msgspec.Raw, text: bytes) -> int:
-    """A `Raw` is a view into `text`, and only its address tells where it begins."""
-    return _address(raw) - _address(text)
-
-
 def _address(buffer: Any) -> int:
+    """A `Raw` is a view into its text, and only its address tells where it begins."""
     return np.frombuffer(buffer, np.uint8).__array_interface__["data"][0]

@@ -1,6 +1,7 @@
 """DeepSeek V4's encoder, run on one exchange at a time. An exchange begins with an assistant."""
 
 from sys import getsizeof
+from typing import Any
 
 from vllm.renderers.online_renderer import OnlineRenderer
 
@@ -46,7 +47,7 @@ class DeepSeekTemplate:
             keys.append(key := (encoding.options, position, *identities[start:end]))
             by_key[key] = position, turns[start:end]
 
-        def encode(key: tuple[object, ...]) -> tuple[tuple[str, list[Json]], int]:
+        def encode(key: Any) -> tuple[tuple[str, list[Json]], int]:
             position, own = by_key[key]
             text = encoding.encode(own, position)
             # The turns are kept, so that no other object gets their IDs.

@@ -1,7 +1,8 @@
 """gpt-oss's Harmony encoder, run on one message at a time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from .....core.packed_ids import PackedIds
@@ -16,7 +17,7 @@ from ...parsed import Parsed
 _PART_BYTES = 200
 
 
-class _Encoded(NamedTuple):
+class _Encoded(msgspec.Struct):
     ids: bytes
     is_analysis: bool
     is_final_answer: bool

@@ -1,7 +1,6 @@
 """The server's chat template, called directly, and resumed."""
 
-from typing import NamedTuple
-
+import msgspec
 from jinja2 import TemplateSyntaxError
 from vllm.renderers import ChatParams
 from vllm.renderers.online_renderer import OnlineRenderer
@@ -13,13 +12,14 @@ from ....upstream.conversation import Conversation
 from ....upstream.jinja import TemplateCall, TemplateCalls, as_template_sees, changes_turns
 from ....upstream.paused_call import PromptSpec
 from ...memory.compare import same_items
+from ...memory.trails import NO_TRAIL
 from ...parsed import Parsed
 from .resumable import LoopRuns, ResumableTemplate, weight_of
 
 _TURN_BYTES = 300  # transformers may give the template a copy of a turn.
 
 
-class _Rendered(NamedTuple):
+class _Rendered(msgspec.Struct):
     params: ChatParams | None
     call: TemplateCall
     seen: list[Json]
@@ -30,6 +30,7 @@ class _Rendered(NamedTuple):
 class JinjaTemplate:
     def __init__(self, online: OnlineRenderer) -> None:
         self._calls = TemplateCalls(online.renderer)
+        self._last_small: _Rendered | None = None
         sources = filter(None, set(chat_templates(online)))
         try:
             self._templates = {source: ResumableTemplate(source) for source in sources}
@@ -40,19 +41,24 @@ class JinjaTemplate:
         assert conversation
         params, turns = spec.chat_params, conversation.turns
         last: _Rendered | None = parsed.trail.recall(self)
-        if last and last.params is params and not changes_turns(turns):
-            call = TemplateCall(last.call.source, turns, last.call.variables)
+        known = last if last and last.params is params else self._last_small
+        if known and known.params is params and not changes_turns(turns):
+            call = TemplateCall(known.call.source, turns, known.call.variables)
         else:
             call = self._calls.prepare(turns, params)
         if (template := self._templates.get(call.source)) is None:
             raise StepAside("request")  # A request's own template stays in the plain sandbox.
+        # Without `messages`, nothing has charged the trail for the turns and tools.
+        if parsed.trail is NO_TRAIL or not parsed.messages:
+            text = template.render_once(call.variables | {"messages": as_template_sees(call.turns)})
+            if parsed.messages:
+                self._last_small = _Rendered(params, call, [], {})
+            return conversation.as_prompt([text] if parsed.messages else text)
         seen, loops = [], {}
         if last and last.call.source == call.source:
             seen, loops = last.seen[: same_items(call.turns, last.call.turns)], last.loops
         seen += as_template_sees(call.turns[len(seen) :])
         pieces, loops = template.render(call.variables | {"messages": seen}, loops)
-        if parsed.messages:  # Otherwise nothing has charged the trail for the turns and tools.
-            weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen)
-            parsed.trail.keep(self, _Rendered(params, call, seen, loops), weight)
-            return conversation.as_prompt(pieces)
-        return conversation.as_prompt("".join(pieces))
+        weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen)
+        parsed.trail.keep(self, _Rendered(params, call, seen, loops), weight)
+        return conversation.as_prompt(pieces)

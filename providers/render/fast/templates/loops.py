@@ -41,7 +41,7 @@ def rewrite(template: nodes.Template) -> Plan:
     uses_chance = any(node.name == "random" for node in template.find_all(nodes.Filter))
     if uses_chance or template.find(nodes.Block):
         return Plan([], frozenset())
-    loops = []
+    loops: list[Loop] = []
     for node in _outermost_loops(template.body):
         if _replace_loop_values(node):
             number = nodes.Const(len(loops))

@@ -23,7 +23,7 @@ class MistralTemplate:
         self._calls = MistralCalls(online.renderer)
 
     def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed) -> Json | None:
-        if not parsed.messages or parsed.may_wait:
+        if not (parsed.messages and (params := spec.chat_params)) or parsed.may_wait:
             return None
         calls, memo = self._calls, Memo(parsed.trail, self)
         texts: list[bytes] = []
@@ -43,10 +43,13 @@ class MistralTemplate:
 
         def check_tools(check: Callable[[], None]) -> None:
             # mistral_common holds each tool's schema against the whole of JSON Schema's own.
-            tools = exact_bytes(spec.chat_params.chat_template_kwargs.get("tools")) or object()
-            memo.one(tools, lambda key: (check(), getsizeof(key)))
+            def checked(key: object) -> tuple[None, int]:
+                check()
+                return None, getsizeof(key)
 
-        request = calls.request(spec.chat_params, parsed.messages[-1].fresh())
+            memo.one(exact_bytes(params.chat_template_kwargs.get("tools")) or object(), checked)
+
+        request = calls.request(params, parsed.messages[-1].fresh())
         converted = memo.each(parsed.messages, convert)
         ids = calls.encode(request, converted, stand_in_for, check_tools)
         memo.keep()

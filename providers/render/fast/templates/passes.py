@@ -8,8 +8,9 @@ the loop's beginning, and its lists are the same that far. `loops.py` prepares t
 import operator
 from collections.abc import Iterator
 from sys import maxsize
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 from jinja2 import Environment, Undefined
 from jinja2.runtime import Context, Macro
 from jinja2.utils import Namespace
@@ -35,7 +36,7 @@ _ORDERS = {
 }
 
 
-class _Checkpoint(NamedTuple):
+class _Checkpoint(msgspec.Struct):
     passes: int
     reaches: list[int]
     """For each of the loop's lists, how many of its first items the passes depend on."""
@@ -43,7 +44,7 @@ class _Checkpoint(NamedTuple):
     weight: int
 
 
-class LoopRun(NamedTuple):
+class LoopRun(msgspec.Struct):
     values: list[Any]
     """The variables as the loop began. Each namespace is here as its names and then its values."""
     lists: list[list[Any]]
@@ -221,5 +222,5 @@ def _alike(one: object, other: object) -> bool:
 
 
 def _reach_allowed(items: list[Any], last: list[Any]) -> int:
-    count = same_items(items, last)
+    count = len(items) if items is last else same_items(items, last)
     return _WHOLE if count == len(items) == len(last) else count

@@ -22,7 +22,12 @@ class ResumableTemplate:
         self._plan = rewrite(tree)
         tree.set_environment(sandbox)
         self._sandbox, self._template = sandbox, sandbox.from_string(tree)
+        self._plain = sandbox.from_string(source)
         self._globals = dict(self._template.globals)
+
+    def render_once(self, variables: Json) -> str:
+        context = self._plain.new_context(self._globals | variables, shared=True)
+        return "".join(self._plain.root_render_func(context))
 
     def render(self, variables: Json, last: LoopRuns) -> tuple[list[str], LoopRuns]:
         """Takes what its last render gave, for variables that have not been changed since."""
