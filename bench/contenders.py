@@ -36,12 +36,11 @@ def folder(name: str) -> str:
 
 
 def python_flags(model: str) -> tuple[str, ...]:
-    return *_flags(model), "--enable-auto-tool-choice"
+    return *_flags(model, MODELS[model].tool_parser), "--enable-auto-tool-choice"
 
 
-def _flags(name: str) -> tuple[str, ...]:
-    model = MODELS[name]
-    return "--served-model-name", MODEL_NAME, "--tool-call-parser", model.tool_parser, *model.flags
+def _flags(model: str, tool_parser: str) -> tuple[str, ...]:
+    return "--served-model-name", MODEL_NAME, "--tool-call-parser", tool_parser, *MODELS[model].flags
 
 
 def cpu_seconds(pid: int) -> float:
@@ -128,7 +127,8 @@ def stock(model: str) -> Contender:
 def rust(model: str) -> Contender | None:
     if (own := MODELS[model].rust_flags) is None:
         return None
-    command = [package_file("vllm", "vllm-rs"), "render", folder(model), *_flags(model), *own]
+    parser = MODELS[model].tool_parser.replace("openai", "auto")  # Its Harmony has no such name.
+    command = [package_file("vllm", "vllm-rs"), "render", folder(model), *_flags(model, parser), *own]
     command += ["--max-model-len", MODELS[model].context]
     return PlainChatOnly(_listening(command, {"VLLM_LOGGING_LEVEL": "WARNING"}))
 

@@ -62,6 +62,7 @@ class Rendered(msgspec.Struct):
     media_io_kwargs: Json | None = None
     block_hashes: Digests | None = None
     ids_as_json: bytes | None = None
+    """If that was asked for."""
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):

@@ -13,7 +13,7 @@ class Load(msgspec.Struct, tag=True):
 
 
 class Fork(msgspec.Struct, tag=True):
-    """Comes with the worker's end of a socket pair."""
+    """Comes with the worker's end of a socket pair, and the memory that goes with it."""
 
 
 class Kill(msgspec.Struct, tag=True):

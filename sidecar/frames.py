@@ -1,6 +1,8 @@
 """What the front and a worker say to each other: a small typed head, and a body of raw bytes."""
 
 import asyncio
+import mmap
+import os
 import struct
 from collections.abc import Callable
 from enum import IntEnum
@@ -45,6 +47,8 @@ class Work(_Head):
     keep_for_audit: bool = False
     audit_of: int | None = None
     """In an audit, the `id` of the job whose answer was kept."""
+    may_share: bool = False
+    """Whether this job and its reply have the shared memory to themselves."""
 
 
 class Cancel(_Head):
@@ -89,18 +93,37 @@ class Done(_Head):
 ToWorker = Work | Cancel
 ToFront = Warm | Waiting | Done
 
-_SIZES = struct.Struct("<II")
+_SIZES = struct.Struct("<II?")
+"""Of a frame's head and body, and whether the body is in the shared memory."""
+_SHARED_BYTES = 4 << 20
+_SMALLEST_SHARED_BYTES = 16 << 10
 _BUFFER_BYTES = 4 << 20
 _encode = msgspec.msgpack.Encoder().encode
 Incoming = TypeVar("Incoming")
 
 
+def shared_memory() -> int:
+    """A descriptor for a new `Channel`. It needs no `/dev/shm`."""
+    descriptor = os.memfd_create("tokenside")
+    os.ftruncate(descriptor, _SHARED_BYTES)
+    return descriptor
+
+
 class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
-    """One end of a socket pair. Frames are read in place into one buffer that is used again."""
+    """One end of a socket pair. Frames are read in place into one buffer that is used again.
+
+    Both ends also map one piece of memory, through which a large body costs half as much.
+    """
 
     def __init__(
-        self, heads: Any, received: Callable[[Incoming, bytes], None], lost: Callable[[], None]
+        self,
+        heads: Any,
+        shared_fd: int,
+        received: Callable[[Incoming, bytes], None],
+        lost: Callable[[], None],
     ) -> None:
+        self._shared = mmap.mmap(shared_fd, _SHARED_BYTES)
+        os.close(shared_fd)
         self._decode = msgspec.msgpack.Decoder(heads).decode
         self._received, self._lost = received, lost
         self._buffer = self._usual_buffer = memoryview(bytearray(_BUFFER_BYTES))
@@ -112,10 +135,16 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost()
 
-    def send(self, head: ToWorker | ToFront, body: bytes = b"") -> None:
-        if not self.transport.is_closing():
-            data = _encode(head)
-            self.transport.writelines((_SIZES.pack(len(data), len(body)) + data, body))
+    def send(self, head: ToWorker | ToFront, body: bytes = b"", may_share: bool = False) -> None:
+        """`may_share` says that nothing in the shared memory is still to be read."""
+        if self.transport.is_closing():
+            return
+        data = _encode(head)
+        if may_share and _SMALLEST_SHARED_BYTES <= len(body) <= _SHARED_BYTES:
+            self._shared[: len(body)] = body
+            self.transport.write(_SIZES.pack(len(data), len(body), True) + data)
+        else:
+            self.transport.writelines((_SIZES.pack(len(data), len(body), False) + data, body))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[self._filled :]
@@ -124,14 +153,15 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
         self._filled += nbytes
         buffer, start, needed = self._buffer, 0, 0
         while self._filled - start >= _SIZES.size:
-            head_size, body_size = _SIZES.unpack_from(buffer, start)
+            head_size, body_size, is_shared = _SIZES.unpack_from(buffer, start)
             body = start + _SIZES.size + head_size
-            if body + body_size > self._filled:
-                needed = body + body_size - start
+            end = body if is_shared else body + body_size
+            if end > self._filled:
+                needed = end - start
                 break
             head = self._decode(buffer[start + _SIZES.size : body])
-            start = body + body_size
-            self._received(head, bytes(buffer[body:start]))
+            start = end
+            self._received(head, self._shared[:body_size] if is_shared else bytes(buffer[body:end]))
         if start or needed > len(buffer):
             large = needed > _BUFFER_BYTES
             self._buffer = memoryview(bytearray(needed)) if large else self._usual_buffer

@@ -93,13 +93,14 @@ class Parent:
             self._children -= {pid for pid in self._children if os.waitpid(pid, os.WNOHANG)[0]}
             if not select.select([self._front], [], [], 1)[0]:
                 continue
-            data, fds, _, _ = socket.recv_fds(self._front, 1024, 1)
+            data, fds, _, _ = socket.recv_fds(self._front, 1024, 2)
             if not data:
                 break
             match control.decode_order(data):
                 case control.Fork():
                     with socket.socket(fileno=fds[0]) as channel:
-                        self._children.add(self._fork(partial(work, model, channel)))
+                        self._children.add(self._fork(partial(work, model, channel, fds[1])))
+                    os.close(fds[1])
                 case control.Kill(pid) if pid in self._children:
                     os.kill(pid, signal.SIGKILL)
         for pid in self._children:

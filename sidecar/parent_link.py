@@ -40,11 +40,13 @@ class ParentLink:
     async def watch(self) -> None:
         await self._receive()
 
-    def fork(self) -> socket.socket:
+    def fork(self, shared_fd: int) -> socket.socket:
         """The front's end of a new worker's socket. It reads as closed if the parent is gone."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):
-            socket.send_fds(self._socket, [control.encode(control.Fork())], [theirs.fileno()])
+            socket.send_fds(
+                self._socket, [control.encode(control.Fork())], [theirs.fileno(), shared_fd]
+            )
         return ours
 
     def kill(self, pid: int) -> None:

@@ -11,7 +11,7 @@ from ..core.errors import FatalError, Reason, RequestError
 from ..core.settings import QueueSettings
 from . import metrics
 from .backlog import Backlog, Job, overloaded
-from .frames import Cancel, Channel, Done, ToFront, Waiting, Warm
+from .frames import Cancel, Channel, Done, ToFront, Waiting, Warm, shared_memory
 from .parent_link import ParentLink
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,10 @@ class _Worker:
         return bool(self.pid) and not (self.running or self.stuck)
 
     def start(self, job: Job) -> None:
+        job.work.may_share = not self.jobs
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
-        self.channel.send(job.work, job.body)
+        self.channel.send(job.work, job.body, job.work.may_share)
 
 
 class Pool:
@@ -192,13 +193,13 @@ class Pool:
         worker = self._workers[slot] = _Worker(slot)
         if self._failed_starts >= _FAILED_STARTS:
             return
+        shared = shared_memory()
+        connection = self._parent.fork(shared)
         worker.channel = Channel(
-            ToFront, partial(self._received, worker), partial(self._lost, worker)
+            ToFront, shared, partial(self._received, worker), partial(self._lost, worker)
         )
         loop = asyncio.get_running_loop()
-        task = loop.create_task(
-            loop.connect_accepted_socket(lambda: worker.channel, self._parent.fork())
-        )
+        task = loop.create_task(loop.connect_accepted_socket(lambda: worker.channel, connection))
         self._spawning.add(task)
         task.add_done_callback(self._spawning.discard)
 

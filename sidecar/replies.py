@@ -7,7 +7,7 @@ import pybase64
 
 from tokenside.v1 import prompt_pb2
 
-from ..core.json_text import write, write_ids
+from ..core.json_text import write
 from ..core.requests import Json
 from ..core.results import Digests, Features, Rendered, in_prompt_order
 
@@ -22,7 +22,7 @@ def as_json(result: Rendered, with_masks: bool) -> bytes:
     assert result.generation is not None
     features = result.features
     media = _without_masks(features) if features and not with_masks else features
-    ids = result.ids_as_json or write_ids(result.token_ids)
+    ids = result.ids_as_json
     return b'{"token_ids":%s,%s' % (ids, write({"features": media} | result.generation)[1:])
 
 

@@ -27,14 +27,14 @@ _WARM_UP_SECONDS = 300
 _OBJECTS_BETWEEN_COLLECTIONS = 5000  # At the default, remembered messages are walked too often.
 
 
-def work(model: Model, front: socket.socket) -> None:
+def work(model: Model, front: socket.socket, shared_fd: int) -> None:
     os.nice(5)  # With every core busy, the front must still answer its health checks.
     keep_freed_memory()
-    uvloop.run(_Worker(model).run(front))
+    uvloop.run(_Worker(model, shared_fd).run(front))
 
 
 class _Worker:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, shared_fd: int) -> None:
         self._model = model
         self._handlers = Handlers(model)
         self._auditor = Auditor(model, self._handlers)
@@ -42,7 +42,7 @@ class _Worker:
         self._logged_faults: set[tuple[str, str, int]] = set()
         self._tasks: dict[int, tuple[asyncio.Task[None], _Waits]] = {}
         self._closed = asyncio.Event()
-        self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
+        self._channel = Channel[ToWorker](ToWorker, shared_fd, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
         signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
@@ -85,7 +85,7 @@ class _Worker:
             outcome = done.failure.reason if done.failure else reply
             self._kept = Answered(job, body, run.media, outcome, time() - seconds)
         del self._tasks[job.id]
-        self._channel.send(done, reply)
+        self._channel.send(done, reply, job.may_share)
 
     async def _answer(self, job: Work, body: bytes, run: Run) -> bytes:
         reply = await self._handlers.answer(job, body, run)

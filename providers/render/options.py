@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...core.errors import RequestError
+from ...core.json_text import write_ids
 from ...core.packed_ids import PackedIds
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
@@ -26,6 +27,7 @@ class OptionalFields:
             if request.want_ids_as_json:
                 arguments = result.token_ids, parsed.trail
                 result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)
+                result.ids_as_json = result.ids_as_json or write_ids(result.token_ids)
             if request.want_text:
                 result.text = self._text(result)
             if request.want_generation:

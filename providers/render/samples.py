@@ -7,7 +7,7 @@ from io import BytesIO
 import pybase64
 from PIL import Image
 
-from ...core.requests import Api, Json, Payload, RenderRequest
+from ...core.requests import Api, BlockHashing, Json, Payload, RenderRequest
 from ...core.samples import TEXT, text_samples
 
 _FEW_SIZES = [[(333, 90), (45, 61)]]
@@ -37,14 +37,44 @@ def text_checks(added_tokens: list[str]) -> list[RenderRequest]:
 
 
 def _with_history(samples: list[Json]) -> Iterator[Json]:
-    """Each chat that has an answer, made long enough to be remembered: new, again, and longer."""
+    """Each chat that has an answer, made long enough to be remembered, and then changed."""
     for body in samples:
         if len(messages := body.get("messages", ())) > 2:
             first = [messages[0] | {"content": TEXT * 30}, *messages[1:]]
             more = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
-            yield from (body | {"messages": turns} for turns in (first, first, first + more))
+            longer, other_start = first + more, [first[0] | {"content": "Now " + TEXT * 30}]
+            changed = [first, first + first[1:], longer, other_start + longer[1:]]
+            yield from (body | {"messages": turns} for turns in changed)
             if "tools" in body:  # The list is remembered only with this choice.
-                yield from (body | {"messages": first, "tool_choice": "auto"} for _ in "ab")
+                auto = body | {"messages": first, "tool_choice": "auto"}
+                yield from (auto | {"max_tokens": most} for most in (5, 6))
+
+
+def resuming_checks(model: str) -> Iterator[RenderRequest]:
+    """A tool loop that grows, in each API, with the options whose results are resumed too."""
+    call = {"id": "call00001", "name": "weather"}
+    question = {"role": "user", "content": TEXT * 60}
+    use = {"role": "assistant", "content": [{"type": "tool_use", **call, "input": {"a": 1.0}}]}
+    outcome = {"type": "tool_result", "tool_use_id": call["id"], "content": "Snow"}
+    made = {"type": "function_call", "call_id": call["id"], "name": "weather", "arguments": "{}"}
+    output = {"type": "function_call_output", "call_id": call["id"], "output": "Snow"}
+    listed = output | {"output": [{"type": "input_text", "text": "Rain"}]}
+    for steps in (1, 2):
+        turns = [question, *[use, {"role": "user", "content": [outcome]}] * steps]
+        items = [question, made, output, made, listed][: 1 + 2 * steps]
+        bodies: dict[Api, BlockHashing, Json] = {
+            "messages": {"messages": turns, "system": "Be brief.", "max_tokens": 5},
+            "responses": {"input": items, "instructions": "Be brief.", "request_id": "check"},
+        }
+        for api, body in bodies.items():
+            yield RenderRequest(
+                api,
+                json.dumps(body | {"model": model}).encode(),
+                payload="none",
+                want_generation=True,
+                want_ids_as_json=True,
+                block_hashing=BlockHashing(16, "sha256", 0, False),
+            )
 
 
 def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[RenderRequest]:

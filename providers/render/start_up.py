@@ -15,7 +15,7 @@ from ..media.connector import RequestMedia
 from .check import Answer, judge
 from .model import Model
 from .run import Run
-from .samples import image_checks, text_checks
+from .samples import image_checks, resuming_checks, text_checks
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ async def check_fast_paths(model: Model) -> dict[str, str]:
     check = _Check(model)
     tokenizer = model.stock.online_renderer.renderer.tokenizer
     added_tokens = [] if "tokenizer" in check.off else list(tokenizer.get_added_vocab())
-    for request in text_checks(added_tokens):
+    for request in [*text_checks(added_tokens), *resuming_checks(model.info.served_names[0])]:
         await check.compare(request)
     if "image" in model.info.modalities:
         await _check_images(model, check)
@@ -35,7 +35,7 @@ async def check_fast_paths(model: Model) -> dict[str, str]:
 async def warm_up(model: Model) -> None:
     """Pays for first-use imports and compilation. A model may refuse any of these requests."""
     paths = set(FAST_PATHS).difference(model.info.paths_off)
-    requests = text_checks([])
+    requests = [*text_checks([]), *resuming_checks(model.info.served_names[0])]
     if "image" in model.info.modalities:
         Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
         requests += image_checks(False, 1) + image_checks(False, 1, "tensors")

@@ -1,6 +1,8 @@
 """How vLLM validates each API's messages and turns them into a chat's, a few at a time."""
 
 from collections.abc import Iterator
+from itertools import compress, count, pairwise
+from operator import attrgetter
 from sys import getsizeof
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +25,7 @@ from .plain_messages import as_validated, is_plain
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _PLAIN_BYTES = 500
+_ends_group = attrgetter("ends_group")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = TypeAdapter(
     _CHAT_MESSAGES,
@@ -34,11 +37,13 @@ _validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
 class Message:
     """A validated message or item. The same object comes back with each request that repeats it."""
 
-    __slots__ = ("_lazy_keys", "is_plain", "value", "weight")
+    __slots__ = ("_lazy_keys", "ends_group", "is_plain", "value", "weight")
 
     def __init__(self, value: Any, plain: bool = False) -> None:
         """Says `plain` if that is known already."""
         self.value, self._lazy_keys = value, []
+        self.ends_group = True
+        """Whether the next item can be converted without this one."""
         self.is_plain = plain or is_plain(value)
         if self.is_plain:
             calls = value.get("tool_calls")
@@ -156,24 +161,21 @@ class _Responses(Form):
         # vLLM first builds the models of some items itself. pydantic would hold each of them
         # against forty types, and then keep it, as it would a plain output.
         parsed = ResponsesRequest.input_item_parsing({"input": items})["input"]
-        return [
-            Message(one if type(one) is not dict or _is_plain_output(one) else _validated(item))
-            for one, item in zip(parsed, items, strict=True)
-        ]
+        messages = []
+        for one, item in zip(parsed, items, strict=True):
+            is_final = type(one) is not dict or _is_plain_output(one)
+            messages.append(message := Message(one if is_final else _validated(item)))
+            # An assistant's neighbouring items merge.
+            message.ends_group = item.get("type") in _OUTPUTS or _is_clients_message(item)
+        return messages
 
     def check_last(self, item: Message) -> None:
         if responses.should_continue_final_message([item.value]):
             raise StepAside("request")
 
     def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
-        """An assistant's neighbouring items merge, so a group ends with someone else's."""
-        groups, start = [], 0
-        for end, item in enumerate(items, 1):
-            fields = item.value if type(item.value) is dict else vars(item.value)
-            if fields.get("type") in _OUTPUTS or _is_clients_message(fields):
-                groups.append(tuple(items[start:end]))
-                start = end
-        return [*groups, tuple(items[start:])] if start < len(items) else groups
+        ends = [0, *compress(count(1), map(_ends_group, items[:-1])), len(items)]
+        return [tuple(items[start:end]) for start, end in pairwise(ends)]
 
     def convert(self, group: tuple[Message, ...]) -> list[Message]:
         made = responses.construct_chat_messages_with_tool_call([item.fresh() for item in group])
@@ -191,7 +193,18 @@ def _is_plain_output(item: Json) -> bool:
     return (
         item.keys() == {"type", "call_id", "output"}
         and item["type"] == "function_call_output"
-        and type(item["call_id"]) is type(item["output"]) is str
+        and type(item["call_id"]) is str
+        and (type(item["output"]) is str or _is_plain_text(item["output"]))
+    )
+
+
+def _is_plain_text(parts: object) -> bool:
+    return type(parts) is list and all(
+        type(part) is dict
+        and part.keys() == {"type", "text"}
+        and part["type"] == "input_text"
+        and type(part["text"]) is str
+        for part in parts
     )
 
 

@@ -22,9 +22,8 @@ class Converter:
             return items
 
         def convert(group: tuple[Message, ...]) -> tuple[list[Message], int]:
-            messages, sent = form.convert(group), [item.value for item in group]
-            already = sum([item.weight for item in group])
-            return messages, max(0, weigh(*sent, *[one.value for one in messages]) - already)
+            messages = form.convert(group)
+            return messages, sum([message.weight for message in messages])
 
         def system_message(text: str) -> tuple[list[Message], int]:
             return form.system_message(text), weigh(text)

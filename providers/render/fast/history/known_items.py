@@ -86,9 +86,12 @@ class KnownItems:
         last: _Read | None = match.trail.recall(self) if match.trail else None
         goes_on = bool(last and match.skipped and last.items == match.skipped)
         replaces = goes_on or bool(last and _supersedes(items, last.items))
-        trail = self._trails.begin(match.trail, replaces, is_first_turn=len(items) <= 2)
+        is_first_turn = len(items) <= 2
+        trail = self._trails.begin(match.trail, replaces, is_first_turn)
         filed_bytes = last.ends[-1] if last and goes_on else 0
-        keys = prefix_keys(scope, split.text, split.start, filed_bytes, ends[-1])
+        # If a first turn gets a second, its items' keys will do.
+        size = 0 if is_first_turn or not split.start else ends[-1]
+        keys = prefix_keys(scope, split.text, split.start, filed_bytes, size)
         keys["last"] = scope, items[-1].key
         keys["settled"] = scope, items[max(len(items) - _SETTLED_ITEM, 0)].key
         if not goes_on:

@@ -23,7 +23,7 @@ _Edit = tuple[int, int, bytes]
 class Split(msgspec.Struct):
     text: bytes
     start: int
-    """Where the first message begins."""
+    """Where the first message begins. 0 for a typed request, whose text is only its messages."""
     spans: list[tuple[int, int]]
     """Of the messages that were not skipped."""
     settings: bytes
