@@ -40,7 +40,13 @@ def python_flags(model: str) -> tuple[str, ...]:
 
 
 def _flags(model: str, tool_parser: str) -> tuple[str, ...]:
-    return "--served-model-name", MODEL_NAME, "--tool-call-parser", tool_parser, *MODELS[model].flags
+    return (
+        "--served-model-name",
+        MODEL_NAME,
+        "--tool-call-parser",
+        tool_parser,
+        *MODELS[model].flags,
+    )
 
 
 def cpu_seconds(pid: int) -> float:
@@ -128,7 +134,13 @@ def rust(model: str) -> Contender | None:
     if (own := MODELS[model].rust_flags) is None:
         return None
     parser = MODELS[model].tool_parser.replace("openai", "auto")  # Its Harmony has no such name.
-    command = [package_file("vllm", "vllm-rs"), "render", folder(model), *_flags(model, parser), *own]
+    command = [
+        package_file("vllm", "vllm-rs"),
+        "render",
+        folder(model),
+        *_flags(model, parser),
+        *own,
+    ]
     command += ["--max-model-len", MODELS[model].context]
     return PlainChatOnly(_listening(command, {"VLLM_LOGGING_LEVEL": "WARNING"}))
 

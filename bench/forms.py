@@ -8,7 +8,7 @@ _REMINDER_EVERY = 8
 _LIST_OUTPUT_EVERY = 4
 
 
-def as_anthropic(chat: dict) -> dict:
+def as_anthropic(chat: dict, reminders: bool = True) -> dict:
     """As a coding agent does: its first line and its cache marks move, and it adds reminders."""
     system, *turns = chat["messages"]
     messages = []
@@ -16,10 +16,12 @@ def as_anthropic(chat: dict) -> dict:
         if turn["role"] == "tool":
             result = {"type": "tool_result", "tool_use_id": turn["tool_call_id"]}
             messages.append({"role": "user", "content": [result | {"content": turn["content"]}]})
-            if number % (2 * _REMINDER_EVERY) == 0 and turn is not turns[-1]:
+            if reminders and number % (2 * _REMINDER_EVERY) == 0 and turn is not turns[-1]:
                 messages.append({"role": "system", "content": f"Reminder {number}: be careful."})
             continue
         blocks = [{"type": "text", "text": turn["content"]}] if turn.get("content") else []
+        if "reasoning" in turn:
+            blocks.insert(0, {"type": "thinking", "thinking": turn["reasoning"], "signature": "a"})
         for call in turn.get("tool_calls", ()):
             name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
             blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
@@ -48,6 +50,9 @@ def as_responses(chat: dict, only_functions: bool = False) -> dict:
             answer = {"type": "function_call_output", "call_id": turn["tool_call_id"]}
             items.append(answer | {"output": output})
             continue
+        if "reasoning" in turn:
+            thought = [{"type": "reasoning_text", "text": turn["reasoning"]}]
+            items.append({"type": "reasoning", "content": thought})
         if turn.get("content"):
             kind = "input_text" if turn["role"] == "user" else "output_text"
             content = [{"type": kind, "text": turn["content"]}]

@@ -81,7 +81,9 @@ def compare(model: str, names: list[str], starters: Starters) -> dict[str, dict]
             for size in (_WARM_UP_REQUESTS, workload.size):
                 chats = source.chats(workload.conversations, size)
                 results[name] = measure(servers, workload, chats)
-            progress(", ".join(f"{who} {row['cpu_ms']:.2f} ms" for who, row in results[name].items()))
+            progress(
+                ", ".join(f"{who} {row['cpu_ms']:.2f} ms" for who, row in results[name].items())
+            )
         return results
 
 

@@ -73,10 +73,11 @@ def test_images_in_both(pair):
             (host.url(file), {"type": "url", "url": host.url(file)}),
         ):
             body = base | chat([{"type": "image", "source": source}], max_tokens=9)
-            assert pair.renders(body, api="messages")["features"]
+            aside = {} if url is inline else {"history": "download"}
+            assert pair.renders(body, api="messages", aside=aside)["features"]
             part = {"type": "input_image", "image_url": url, "detail": "auto"}
             body = base | {"input": [{"role": "user", "content": [part]}], "request_id": "fixed"}
-            reply = pair.renders_if(pair.name != "pixtral", body, api="responses")
+            reply = pair.renders_if(pair.name != "pixtral", body, api="responses", aside=aside)
             assert reply is None or reply["features"]
 
 

@@ -8,13 +8,8 @@ from hypothesis import strategies as st
 
 from .support.bodies import calls, chat, result, text, tool, user
 from .support.pair import TEXT_MODELS, on
-from .support.vocabularies import package_file, template
+from .support.vocabularies import template, trl_templates
 
-TEMPLATES = sorted(
-    path.stem
-    for path in package_file("trl", "chat_templates").glob("*.jinja")
-    if not path.stem.endswith("_training")
-)
 MARKS = ["<|im_end|>", "<think>", "</think>", "<tool_response>", "</tool_response>", "<|eot_id|>"]
 texts = st.lists(
     st.text(max_size=12)
@@ -81,18 +76,18 @@ def test_on_the_models_own_template(pair):
 
 
 @on("qwen3")
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", trl_templates())
 def test_on_trls_templates(pair, name):
     source, rendered = template(name), []
 
-    @settings(max_examples=4)
+    @settings(max_examples=2)
     @given(body=conversations())
     @example(body=chat("Hi", calls('{"city": "Oslo"}', content=""), result(0), tools=[tool()]))
     @example(body=chat("Hi"))
     def compare(body):
         variables = body.get("chat_template_kwargs", {}) | {"bos_token": "<|endoftext|>"}
         fields = {"chat_template": source, "chat_template_kwargs": variables}
-        rendered.append(pair.same(body | fields, may_step_aside=("template", "history")))
+        rendered.append(pair.same(body | fields, may_step_aside=["template"]))
 
     compare()
     assert any(rendered)

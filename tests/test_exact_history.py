@@ -1,5 +1,6 @@
 """Conversations that come back longer, edited, reordered or branched, against stock vLLM."""
 
+import itertools
 import json
 
 import pytest
@@ -12,7 +13,7 @@ from tokenside.providers.upstream.version import at_least
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.pair import TEXT_MODELS, on
 
-OPENING = user(prose()[:4200])  # Shorter bodies are not remembered.
+OPENING = user(prose()[:4200])  # A short chat is not remembered.
 TOOLS = {"tools": [tool()], "tool_choice": "none"}
 
 
@@ -61,7 +62,8 @@ def test_remembered_messages_in_any_order(pair):
     @given(st.lists(st.sampled_from(TURNS), max_size=6), st.sampled_from(FIELDS))
     def compare(turns, fields):
         body = chat(OPENING, answer("Read."), *turns, **fields)
-        aside = {"template": "request"} if "continue_final_message" in fields else {}
+        continues = "continue_final_message" in fields and pair.name != "mistral"
+        aside = {"template": "request"} if continues else {}
         rendered.append(pair.same(body, typed=False, aside=aside))
 
     compare()
@@ -90,7 +92,7 @@ def test_requests_that_change_how_messages_are_read(pair):
     remembered(pair, body)
     parts = "{% for m in messages %}{% for p in m.content %}{{ p.text }}|{% endfor %}{% endfor %}"
     for fields in ({"chat_template": parts}, {"chat_template_kwargs": {"chat_template": parts}}):
-        pair.renders(body | fields, aside={"history": "request", "template": "request"})
+        pair.renders(body | fields, aside={"template": "request"})
     twice = json.dumps(body)[:-1] + ', "messages": [{"role": "user", "content": "Last wins"}]}'
     pair.renders(twice.encode(), typed=False)
     with pytest.raises(CallError, match=r"messages\.3\.content"):
@@ -112,7 +114,7 @@ def test_images_that_come_back(pair):
     sources = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
     assert [feature.source for feature in sources] == [files[1], files[0], files[0]]
     on_black = body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
-    pair.renders(on_black, aside={"history": "request"})
+    pair.renders(on_black)
     if pair.name != "smolvlm":  # Its tensors take seconds.
         pair.renders(body | {"mm_payload": "tensors"})
 
@@ -127,9 +129,10 @@ def test_tool_lists_that_come_back(pair):
     plain, strict = tool(), tool(name="time", strict=True, parameters=city)
     named = {"type": "function", "function": {"name": "weather"}}
     turns, before = chat(OPENING, answer("Read."), "Go on"), hits()
+    seeds = itertools.count()  # With the same settings, not even the tools would be looked up.
     for tools in ([plain, strict], [strict, plain], [plain], [tool(parameters=shared)], [], None):
         for choice in ("auto", "auto", "required", named, "none", None, "auto"):
-            body = turns | {"tools": tools, "tool_choice": choice}
+            body = turns | {"tools": tools, "tool_choice": choice, "seed": next(seeds)}
             if tools or (at_least(0, 35) and choice in ("auto", "none", None)):
                 pair.renders(body, typed=False)
             else:

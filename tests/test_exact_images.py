@@ -252,7 +252,8 @@ def test_urls_and_source_bytes(pair):
     files = [picture(WIDE, seed=5), picture(seed=6), picture(kind="gif")]
     with MediaHost() as host:
         body = look(host.url(files[0], delay=0.1), files[1], host.url(files[2]))
-        pair.renders(body, aside={"image_layout": "format"})
+        aside = {"image_layout": "format", "history": "download"}
+        pair.renders(body, aside=aside)
         host.hits.clear()
         prompt = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
         assert len(host.hits) == 2  # Once each, also where the tokenizer reads images itself.

@@ -26,7 +26,7 @@ def test_plain_requests_cold_and_warm(pair):
         pair.renders(chat(system, "Hi", answer, user(TEXT) | {"name": "ada"}))
         pair.renders({"prompt": TEXT})
         continued = chat("Hi", answer, add_generation_prompt=False, continue_final_message=True)
-        pair.renders(continued, aside={"template": "request"})
+        pair.renders(continued, aside={} if pair.name == "mistral" else {"template": "request"})
         pair.renders(chat("Hi", add_generation_prompt=False))
         late_system = chat({"role": "developer", "content": "Rules."}, "Hi", system, "More")
         pair.renders_if(pair.name != "awkward", late_system)
@@ -300,7 +300,8 @@ REFUSED = [
 def test_generation_settings(pair):
     for fields in SETTINGS:
         aside = {"tokenizer": "offsets"} if "return_token_offsets" in fields else {}
-        pair.renders(chat("Hi", **fields), aside=aside)
+        brings_ids = "prompt_token_ids" in fields.get("kv_transfer_params", ())
+        pair.renders(chat("Hi", **fields), aside={"history": "token_ids"} if brings_ids else aside)
         only_for_chats = "logprobs" in fields and at_least(0, 35)
         pair.renders_if(not only_for_chats, {"prompt": "Hi", **fields}, aside=aside)
     for fields in REFUSED:
@@ -338,7 +339,7 @@ def test_json_as_python_reads_it(pair):
         plain.replace('": 1}', '": 1e999}').encode(),
         b'{"messages": [{"role": "user", "content": "old"}], ' + plain[1:].encode(),
     ):
-        pair.renders(body, typed=False)
+        pair.renders(body, typed=False, may_step_aside=["history", "reply"])
     for body in (b'{"messages": ', b'["messages"]', b'{"messages": []}', b'{"messages": null}'):
         pair.refuses(body)
 

@@ -25,7 +25,7 @@ from .plain_messages import as_validated, is_plain
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _PLAIN_BYTES = 500
-_ends_group = attrgetter("ends_group")
+_ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = TypeAdapter(
     _CHAT_MESSAGES,
@@ -37,7 +37,9 @@ _validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
 class Message:
     """A validated message or item. The same object comes back with each request that repeats it."""
 
-    __slots__ = ("_lazy_keys", "ends_group", "is_plain", "value", "weight")
+    __slots__ = ("_lazy_keys", "as_chat", "ends_group", "is_plain", "value", "weight")
+    as_chat: "list[Message]"
+    """The chat messages that an Anthropic message becomes."""
 
     def __init__(self, value: Any, plain: bool = False) -> None:
         """Says `plain` if that is known already."""
@@ -73,7 +75,7 @@ class Form:
 
     list_key = "messages"
     system_key: str | None = None
-    converts = False
+    """If there is one, each item has its `as_chat`."""
 
     def __init__(self, stock: ServingRender) -> None:
         self._harmony = stock.online_renderer.use_harmony
@@ -84,13 +86,6 @@ class Form:
 
     def check_last(self, item: Message) -> None:
         """Raises `StepAside` if the last item changes the request's settings."""
-
-    def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
-        """Runs of items that can be converted without their neighbours."""
-        return list(zip(items, strict=False))
-
-    def convert(self, group: tuple[Message, ...]) -> list[Message]:
-        return list(group)
 
     def system_text(self, given: object, items: list[Message]) -> str:
         """From the value of `system_key`."""
@@ -121,34 +116,36 @@ class Form:
 
 class _Anthropic(Form):
     system_key = "system"
-    converts = True
 
     def __init__(self, stock: ServingRender) -> None:
         super().__init__(stock)
         self._merge = {"merge_inline_system": stock._merge_inline_system}
 
     def validate(self, items: list[Json]) -> list[Message]:
-        messages = _validate_anthropic(items, from_attributes=True)
-        for message in messages:
-            blocks = () if isinstance(message.content, str) else message.content
-            if any(block.type in _TOOL_CHANGES for block in blocks):
-                raise StepAside("tool_changes")
-        return list(map(Message, messages))
+        return list(map(self._converted, _validate_anthropic(items, from_attributes=True)))
 
-    def convert(self, group: tuple[Message, ...]) -> list[Message]:
+    def _converted(self, message: AnthropicMessage) -> Message:
+        """One such message never depends on another, so only what it becomes is kept."""
+        blocks = () if isinstance(message.content, str) else message.content
+        if any(block.type in _TOOL_CHANGES for block in blocks):
+            raise StepAside("tool_changes")
         made: list[Json] = []
-        AnthropicServingMessages._convert_messages([i.value for i in group], made, **self._merge)
-        return self._chat_messages(made)
+        AnthropicServingMessages._convert_messages([message], made, **self._merge)
+        item = Message(message if message.role == "system" else None)
+        item.as_chat = self._chat_messages(made)
+        item.weight += sum([one.weight for one in item.as_chat])
+        item.is_plain = all([one.is_plain for one in item.as_chat])  # noqa: C419
+        return item
 
     def system_text(self, given: object, items: list[Message]) -> str:
-        inline = [item.value for item in items if item.value.role == "system"]
+        inline = list(filter(None, map(_value_of, items)))
         request = AnthropicMessagesRequest(model="a", max_tokens=1, system=given, messages=inline)
         made: list[Json] = []
         AnthropicServingMessages._convert_system_message(request, made, **self._merge)
         return made[0]["content"] if made else ""
 
 
-class _Responses(Form):
+class ResponsesForm(Form):
     list_key = "input"
 
     def __init__(self, stock: ServingRender) -> None:
@@ -174,6 +171,7 @@ class _Responses(Form):
             raise StepAside("request")
 
     def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
+        """Runs of items that can be converted without their neighbours."""
         ends = [0, *compress(count(1), map(_ends_group, items[:-1])), len(items)]
         return [tuple(items[start:end]) for start, end in pairwise(ends)]
 
@@ -214,4 +212,4 @@ def _is_clients_message(fields: Json) -> bool:
 
 
 def forms_for(stock: ServingRender) -> dict[Api, Form]:
-    return {"chat": Form(stock), "messages": _Anthropic(stock), "responses": _Responses(stock)}
+    return {"chat": Form(stock), "messages": _Anthropic(stock), "responses": ResponsesForm(stock)}

@@ -6,7 +6,9 @@ A `PromptSpec` here is one from `settled_call`.
 import copy
 from typing import Any
 
+from cachetools import LRUCache
 from openai.types.responses import ResponseFunctionToolCall
+from openai_harmony import TextContent
 from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.entrypoints.openai.responses.harmony import response_input_to_harmony
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
@@ -19,6 +21,8 @@ from .paused_call import PromptSpec
 from .rebind import rebound
 from .refusals import unless_refused
 
+_MOST_FRAMES, _LONGEST_FRAME_BYTES = 2000, 200
+
 
 class HarmonyCalls:
     def __init__(self, online: OnlineRenderer) -> None:
@@ -30,6 +34,7 @@ class HarmonyCalls:
             OnlineRenderer._make_request_with_harmony, render_for_completion=lambda _: []
         )
         self._next_turn_length = 0
+        self._frames = LRUCache[tuple[Any, ...], bytes](_MOST_FRAMES)
 
     def whole(self, spec: PromptSpec, messages: list[Any]) -> list[int]:
         return harmony_utils.render_for_completion(self._harmony_messages(spec, messages))
@@ -43,18 +48,33 @@ class HarmonyCalls:
     def encode(self, messages: list[Any]) -> bytes:
         return pack(harmony_utils.render_for_completion(messages)[: -self._next_turn_length])
 
-    def preamble(
-        self, spec: PromptSpec, messages: list[Message]
-    ) -> tuple[list[Any], list[Message]]:
-        """The Harmony messages that come first, and the request's that are not among them."""
-        request = spec.inputs[0]
+    def encode_one(self, message: Any, cache_salt: str | None) -> bytes:
+        """Harmony takes a millisecond for a message's few marks, so those are remembered."""
+        if not all(type(part) is TextContent for part in message.content):
+            return self.encode([message])
+        author = message.author
+        key = cache_salt, author.role, author.name, message.channel, message.recipient
+        if (frame := self._frames.get((*key, message.content_type))) is None:
+            frame = self.encode([message.model_copy(update={"content": [TextContent(text="")]})])
+            if len(frame) < _LONGEST_FRAME_BYTES:
+                self._frames[*key, message.content_type] = frame
+        encode = harmony_utils.get_encoding().encode
+        texts = [pack(encode(part.text, disallowed_special=())) for part in message.content]
+        return b"".join([frame[:-4], *texts, frame[-4:]])
+
+    @staticmethod
+    def opening(spec: PromptSpec, messages: list[Message]) -> tuple[list[Message], list[Message]]:
+        """The message that goes into the preamble, if one does, and the others."""
+        request, first = spec.inputs[0], messages[0].value
         if isinstance(request, ResponsesRequest) and request.previous_input_messages:
             raise StepAside("request")
-        first = messages[0].value
         role = first.get("role") if type(first) is dict else vars(first).get("role")
-        taken = role in ("system", "developer") and vars(request).get("instructions") is None
-        opening = [message.fresh() for message in messages[:taken]]
-        return self._harmony_messages(spec, opening), messages[taken:]
+        has_own = isinstance(request, ResponsesRequest) and request.instructions is not None
+        count = int(role in ("system", "developer") and not has_own)
+        return messages[:count], messages[count:]
+
+    def preamble(self, spec: PromptSpec, opening: list[Message]) -> list[Any]:
+        return self._harmony_messages(spec, [message.fresh() for message in opening])
 
     @staticmethod
     def describe(messages: list[Any]) -> str:

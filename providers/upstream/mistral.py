@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 from vllm.renderers import BaseRenderer, ChatParams
 
@@ -10,6 +11,20 @@ from ...core.fast_paths import StepAside
 from ...core.requests import Json
 
 _NO_OPTIONS = ChatParams(chat_template_kwargs={"tokenize": True})
+
+
+class Hooks(Protocol):
+    """Each gets a step's input, and a function that takes the step."""
+
+    def text(self, text: str) -> list[int]: ...
+
+    def message(self, message: Any, early: bool, encode: Callable[[], list[int]]) -> list[int]:
+        """`early` says whether a user's message comes after it."""
+
+    def run(self, run: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]) -> list[Any]:
+        """For neighbouring messages of one role."""
+
+    def tools(self, check: Callable[[], None]) -> None: ...
 
 
 class _Built(BaseException):
@@ -44,33 +59,47 @@ class MistralCalls:
             return built.args[0]
         raise RuntimeError("vLLM's Mistral renderer did not call mistral_common")
 
-    def encode(
-        self,
-        request: Any,
-        messages: list[Any],
-        stand_in_for: Callable[[str], int],
-        check_tools: Callable[[Callable[[], None]], None],
-    ) -> list[int]:
-        """The prompt, in which one ID from `stand_in_for` takes the place of each text's tokens."""
+    def encode(self, request: Any, messages: list[Any], hooks: Hooks) -> list[int]:
+        """The prompt, in which IDs from the hooks take the place of most tokens."""
         if request.truncate_for_context_length:
             raise StepAside("request")
 
         def encode_text(text: str, bos: bool, eos: bool) -> list[int]:
             assert not (bos or eos)
-            return [stand_in_for(text)]
+            return hooks.text(text)
+
+        def encode_result(message: Any, early: bool) -> tuple[list[int], list[Any], list[Any]]:
+            encode = partial(kind.encode_tool_message, instruct, message, early)
+            return hooks.message(message, early, lambda: encode()[0]), [], []  # It has no media.
+
+        def encode_answer(message: Any, is_before_last_user_message: bool) -> list[int]:
+            early = is_before_last_user_message
+            encode = partial(kind.encode_assistant_message, instruct, message, early)
+            return hooks.message(message, early, encode)
+
+        def merge(run: list[Any], role: Any, call_ids: list[str]) -> list[Any]:
+            return hooks.run(run, call_ids, lambda: merger._aggregate_role(run, role, call_ids))
 
         stock = self._mistral
         mistral, instruct = _shallow_copy(stock), _shallow_copy(stock.instruct_tokenizer)
-        mistral.instruct_tokenizer = instruct
+        mistral.instruct_tokenizer, kind = instruct, type(instruct)
         instruct.tokenizer = _shallow_copy(self._tokenizer)
         instruct.tokenizer.encode = encode_text
+        instruct.encode_tool_message = encode_result
+        instruct.encode_assistant_message = encode_answer
         instruct.decode = lambda *_, **__: ""  # It decodes the whole prompt, for no reader.
+        merger = stock._instruct_request_normalizer
+        mistral._instruct_request_normalizer = _shallow_copy(merger)
+        mistral._instruct_request_normalizer._aggregate_role = merge
         checks = stock._chat_completion_request_validator
         own = mistral._chat_completion_request_validator = _shallow_copy(checks)
-        own._validate_tools = lambda tools: check_tools(lambda: checks._validate_tools(tools))
-        # The last message may have been marked as one to continue.
-        request.messages = [*messages[:-1], *request.messages]
-        return mistral.encode_chat_completion(request).tokens
+        own._validate_tools = lambda tools: hooks.tools(lambda: checks._validate_tools(tools))
+        is_continued = vars(request.messages[0]).get("prefix")
+        request.messages = [*messages[:-1], *request.messages] if is_continued else messages
+        try:
+            return mistral.encode_chat_completion(request).tokens
+        finally:
+            vars(instruct).clear()  # Its hooks refer back to it, and hold the last request's state.
 
 
 def _is_text(part: object) -> bool:

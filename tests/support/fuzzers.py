@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tokenside.client import CallError
+from tokenside.core.fast_paths import FAST_PATHS
 from tokenside.v1 import request_pb2 as pb
 
 from .bodies import calls, chat, image, picture, prose, result, text, tool, user
@@ -42,7 +43,6 @@ SEEDS = [
     {"prompt": ["One", "Two"], "max_tokens": 3},
     {"prompt": [[1, 2]]},
 ]
-ALL_PATHS = ("inline", "tokenizer", "reply", "template", "history", "image_layout")
 
 
 def containers(value):
@@ -89,7 +89,7 @@ def fuzz_json(pair, examples):
         call = getattr(pair.client, api)
         rendered_or_refused(lambda: call(body, return_generation=True, return_text=True))
         if _is_comparable(body):
-            rendered.append(pair.same(body, typed=None, api=api, may_step_aside=ALL_PATHS))
+            rendered.append(pair.same(body, typed=None, api=api, may_step_aside=FAST_PATHS))
 
     fuzz()
     return sum(map(bool, rendered))

@@ -20,15 +20,14 @@ from .stock import Stock
 from .typed import to_typed
 from .vocabularies import package_file
 
-HERMES = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+
+def _parser(name):
+    return "--enable-auto-tool-choice", "--tool-call-parser", name
+
+
+HERMES = _parser("hermes")
 MEDIA = ("--trust-request-mm-kwargs", "--max-model-len", "65536")
-MISTRAL = (
-    "--tokenizer-mode",
-    "mistral",
-    "--enable-auto-tool-choice",
-    "--tool-call-parser",
-    "mistral",
-)
+MISTRAL = ("--tokenizer-mode", "mistral", *_parser("mistral"))
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 LOOPBACK = ("--allow-private-media-hosts", "127.0.0.1")
@@ -51,10 +50,16 @@ SETUPS = {
     ),
     "llama3.1": (
         "llama3.1",
-        ("--enable-auto-tool-choice", "--tool-call-parser", "llama3_json"),
+        _parser("llama3_json"),
         (),
     ),
     "mistral": ("mistral", MISTRAL, ()),
+    "deepseek-v4": (
+        "deepseek-v4",
+        ("--tokenizer-mode", "deepseek_v4", *_parser("deepseek_v4")),
+        (),
+    ),
+    "gpt-oss": ("gpt-oss", _parser("openai"), ()),
     "awkward": (
         "awkward",
         (
@@ -188,6 +193,9 @@ class Pair:
             assert _each(as_reply, call(form, **options)) == _each(decoded, expected)
         counts = self.sidecar.path_counts() - before
         aside = {path: why for path, why in (aside or {}).items() if path in self.paths_on}
+        if self.name == "pixtral" and expected["features"]:  # Its tokenizer reads the images.
+            aside.pop("history", None)
+            may_step_aside = [*may_step_aside, "template", "history", "reply"]
         stepped_aside = {
             (path, why)
             for path, why in _fallbacks(counts)
@@ -214,17 +222,21 @@ class Pair:
         return {key for key in grown if isinstance(key, str)}, {why for _, why in _fallbacks(grown)}
 
     @cached_property
+    def served_name(self):
+        return self.client.model_info().served_names[0]
+
+    @cached_property
     def paths_on(self):
         return {path.name for path in self.client.model_info().fast_paths if path.enabled}
 
     def _paths_for(self, api, body, payload, reply):
-        """The fast paths that a rendered request is to take, but for `history`."""
-        paths = {"inline", "reply"} if api in ("chat", "completion") else {"inline"}
+        """The fast paths that a rendered request is to take."""
+        paths = {"inline", "reply"}
         body = json.loads(body) if isinstance(body, bytes) else body
         if api == "completion":
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
-            paths |= {"template", "tokenizer"}
+            paths |= {"history", "template"} | (set() if self.name == "gpt-oss" else {"tokenizer"})
             paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()
         return paths & self.paths_on
 

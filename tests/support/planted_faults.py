@@ -42,22 +42,22 @@ def _plant():
     from tokenside.core.errors import RequestError
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.fast.image_layout import ImageLayout
-    from tokenside.providers.render.fast.template import DirectTemplate
+    from tokenside.providers.render.fast.templates.jinja import JinjaTemplate
     from tokenside.providers.render.fast.tokenizer import FastTokenizer
     from tokenside.providers.render.options import OptionalFields
 
     @_wrap(FastTokenizer, "encode")
     def _(real, self, text, *rest):
-        return real(self, text + "wrong" * _is_on("wrong tokens"), *rest)
+        return real(self, "".join(text) + "wrong" if _is_on("wrong tokens") else text, *rest)
 
-    @_wrap(DirectTemplate, "render")
-    def _(real, self, turns, params):
+    @_wrap(JinjaTemplate, "render")
+    def _(real, self, spec, conversation, parsed):
         if _is_on("template raises"):
-            raise ValueError(f"cannot render {turns}")
+            raise ValueError(f"cannot render {conversation.turns}")
         if _is_on("wrong text once"):
             Path(os.environ["PLANTED_FAULT"]).write_text("")
-            return "wrong"
-        return real(self, turns, params)
+            return {"prompt": "wrong"}
+        return real(self, spec, conversation, parsed)
 
     @_wrap(ImageLayout, "lay_out")
     def _(real, *args):
@@ -68,8 +68,8 @@ def _plant():
     # The next two are outside the fast paths. The second runs inside a call of vLLM's.
     @_wrap(OptionalFields, "add_fields")
     def _(real, self, results, request, parsed, run):
-        if _is_on("own code raises") and "secret" in str(parsed.body.messages):
-            raise ValueError(f"cannot finish {parsed.body.messages}")
+        if _is_on("own code raises") and b"secret" in request.body:
+            raise ValueError(f"cannot finish {request.body}")
         return real(self, results, request, parsed, run)
 
     @_wrap(RequestMedia, "is_at_hand")

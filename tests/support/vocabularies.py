@@ -36,6 +36,11 @@ def template(name):
     return package_file("trl", f"chat_templates/{name}.jinja").read_text()
 
 
+def trl_templates():
+    paths = package_file("trl", "chat_templates").glob("*.jinja")
+    return sorted(path.stem for path in paths if not path.stem.endswith("_training"))
+
+
 @cache
 def _converted(package, name, **options):
     from transformers.convert_slow_tokenizer import TikTokenConverter

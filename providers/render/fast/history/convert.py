@@ -1,13 +1,15 @@
 """Remembers the chat messages that vLLM makes of Anthropic messages and Responses items."""
 
 from itertools import chain
+from operator import attrgetter
 
 from .....core.json_text import read_object
 from .....core.settings import Limits
-from .....core.weigh import weigh
-from ....upstream.forms import Form, Message
+from ....upstream.forms import Form, Message, ResponsesForm
 from ...memory.memo import Memo
 from ...memory.trails import Trail
+
+_as_chat = attrgetter("as_chat")
 
 
 class Converter:
@@ -18,21 +20,19 @@ class Converter:
         self, form: Form, items: list[Message], system: bytes, trail: Trail
     ) -> list[Message]:
         """`system` is the JSON of the body's system prompt, if the form has a field for it."""
-        if not form.converts:
-            return items
-
-        def convert(group: tuple[Message, ...]) -> tuple[list[Message], int]:
-            messages = form.convert(group)
-            return messages, sum([message.weight for message in messages])
-
-        def system_message(text: str) -> tuple[list[Message], int]:
-            return form.system_message(text), weigh(text)
-
-        memo = Memo(trail, self)
-        groups = memo.each(form.groups(items), convert)
-        if form.system_key:
+        if isinstance(form, ResponsesForm) and form.converts:
+            memo = Memo(trail, self)
+            groups = memo.each(form.groups(items), lambda group: _weighed(form.convert(group)))
+        elif form.system_key:
+            memo, groups = Memo(trail, self), list(map(_as_chat, items))
             given = read_object(b'{"a":%s}' % (system or b"null"), "body", self._limits)["a"]
             if text := form.system_text(given, items):
-                groups.insert(0, memo.one(text, system_message))
+                groups.insert(0, memo.one(text, lambda one: _weighed(form.system_message(one))))
+        else:
+            return items
         memo.keep()
         return list(chain.from_iterable(groups))
+
+
+def _weighed(messages: list[Message]) -> tuple[list[Message], int]:
+    return messages, sum([message.weight for message in messages])

@@ -84,17 +84,19 @@ class KnownItems:
         split, scope = match.split, match.scope
         ends = match.skipped_ends + [end - split.start for _, end in split.spans]
         last: _Read | None = match.trail.recall(self) if match.trail else None
-        goes_on = bool(last and match.skipped and last.items == match.skipped)
-        replaces = goes_on or bool(last and _supersedes(items, last.items))
+        count = len(match.skipped)
+        if not (last and last.items[:count] == match.skipped):
+            count = 0
+        replaces = bool(last and _supersedes(items, last, count))
         is_first_turn = len(items) <= 2
         trail = self._trails.begin(match.trail, replaces, is_first_turn)
-        filed_bytes = last.ends[-1] if last and goes_on else 0
+        filed_bytes = ends[count - 1] if replaces and count > 2 else 0
         # If a first turn gets a second, its items' keys will do.
         size = 0 if is_first_turn or not split.start else ends[-1]
         keys = prefix_keys(scope, split.text, split.start, filed_bytes, size)
         keys["last"] = scope, items[-1].key
         keys["settled"] = scope, items[max(len(items) - _SETTLED_ITEM, 0)].key
-        if not goes_on:
+        if not filed_bytes:
             keys["first"], keys["tools"] = (scope, items[0].key), _settings_key(match)
         self._trails.file(trail, keys)
         weight = len(split.text) + sum(map(_weight_of, items))
@@ -160,11 +162,13 @@ def _found_in(last: _Read, first: int, split: Split, keys: list[ItemKey]) -> lis
     ]
 
 
-def _supersedes(items: list[Item], earlier: list[Item]) -> bool:
-    """Whether `earlier` is this conversation, and not another one with the same beginning."""
-    dropped = set(earlier).difference(items)
+def _supersedes(items: list[Item], earlier: _Read, leading: int) -> bool:
+    """Whether `earlier` is this conversation, and not another one with the same beginning.
+
+    The two are known to share their `leading` items.
+    """
+    dropped = set(earlier.items[leading:]).difference(items[leading:])
     dropped_bytes = sum([item.key[0] for item in dropped])
     if dropped_bytes < _NOT_WORTH_KEEPING_BYTES:
         return True
-    all_bytes = sum([item.key[0] for item in earlier])
-    return 2 * len(dropped) < len(earlier) and 2 * dropped_bytes < all_bytes
+    return 2 * len(dropped) < len(earlier.items) and 2 * dropped_bytes < earlier.ends[-1]

@@ -1,5 +1,6 @@
 """gpt-oss's Harmony encoder, run on one message at a time."""
 
+from datetime import date
 from typing import Any
 
 import msgspec
@@ -30,22 +31,29 @@ class HarmonyTemplate:
 
     def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed) -> Json:
         calls, memo = self._calls, Memo(parsed.trail, self)
-        # These few messages hold the date and the tools, and how one is written depends on another.
-        preamble, messages = calls.preamble(spec, parsed.messages)
+        request = spec.inputs[0]
+        first, rest = calls.opening(spec, parsed.messages)
 
-        def encode_preamble(text: str) -> tuple[bytes, int]:
+        def build_preamble(_: object) -> tuple[tuple[str, list[Any], Any], int]:
+            made = calls.preamble(spec, first)
+            text = calls.describe(made)
+            return (text, made, request), 5 * len(text)  # The request keeps its ID its own.
+
+        def encode_preamble(_: str) -> tuple[bytes, int]:
             ids = calls.encode(preamble)
-            return ids, len(text) + len(ids)
+            return ids, len(ids)
 
         def encode(key: tuple[Message, Any]) -> tuple[list[_Encoded], int]:
             made = [
-                _Encoded(calls.encode([one]), *calls.channel_of(one))
+                _Encoded(calls.encode_one(one, request.cache_salt), *calls.channel_of(one))
                 for one in calls.convert(spec, *key)
             ]
             return made, sum(len(one.ids) + _PART_BYTES for one in made)
 
-        opening = memo.one(calls.describe(preamble), encode_preamble)
-        keys = list(zip(messages, calls.calls_answered(spec, messages), strict=True))
+        # The preamble holds the date and the tools. Other settings may give the same one.
+        text, preamble, _request = memo.one((id(request), date.today(), *first), build_preamble)
+        opening = memo.one(text, encode_preamble)
+        keys = list(zip(rest, calls.calls_answered(spec, rest), strict=True))
         parts = [part for made in memo.each(keys, encode) for part in made]
         memo.keep()
         # Reasoning is dropped once a final answer has followed it.

@@ -1,4 +1,4 @@
-"""Mistral's encoder, which converts each message, checks each tool and tokenizes each text once."""
+"""Mistral's encoder, which takes each of its steps once for each message, text or list of tools."""
 
 from collections.abc import Callable
 from sys import getsizeof
@@ -26,32 +26,62 @@ class MistralTemplate:
         if not (parsed.messages and (params := spec.chat_params)) or parsed.may_wait:
             return None
         calls, memo = self._calls, Memo(parsed.trail, self)
-        texts: list[bytes] = []
 
         def convert(message: Message) -> tuple[Any, int]:
             converted = calls.convert(message.fresh())
-            return converted, weigh(message.value, converted) - message.weight
-
-        def tokenize(text: str) -> tuple[bytes, int]:
-            ids = pack(calls.tokenize(text))
-            return ids, len(ids) + getsizeof(text)
-
-        def stand_in_for(text: str) -> int:
-            """A negative ID, so that no text's tokens become Python objects on the way."""
-            texts.append(memo.one(text, tokenize))
-            return -len(texts)
-
-        def check_tools(check: Callable[[], None]) -> None:
-            # mistral_common holds each tool's schema against the whole of JSON Schema's own.
-            def checked(key: object) -> tuple[None, int]:
-                check()
-                return None, getsizeof(key)
-
-            memo.one(exact_bytes(params.chat_template_kwargs.get("tools")) or object(), checked)
+            return converted, max(weigh(message.value, converted) - message.weight, 0)
 
         request = calls.request(params, parsed.messages[-1].fresh())
-        converted = memo.each(parsed.messages, convert)
-        ids = calls.encode(request, converted, stand_in_for, check_tools)
+        steps = _RememberedSteps(calls, memo, params.chat_template_kwargs.get("tools"))
+        ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
         memo.keep()
-        data = b"".join([texts[-1 - one] if one < 0 else one.to_bytes(4, "little") for one in ids])
-        return {"prompt_token_ids": PackedIds(data)}
+        return {"prompt_token_ids": PackedIds(ids)}
+
+
+class _RememberedSteps:
+    """A negative ID stands for a run of tokens, so that they never become Python objects.
+
+    A value whose key holds an object's ID also holds the object, so that no other gets that ID.
+    """
+
+    def __init__(self, calls: MistralCalls, memo: Memo, tools: object) -> None:
+        self._calls, self._memo, self._tools = calls, memo, tools
+        self._runs: list[bytes] = []
+
+    def expand(self, ids: list[int]) -> bytes:
+        runs = self._runs
+        return b"".join([runs[-1 - one] if one < 0 else one.to_bytes(4, "little") for one in ids])
+
+    def text(self, text: str) -> list[int]:
+        def tokenize(_: str) -> tuple[bytes, int]:
+            ids = pack(self._calls.tokenize(text))
+            return ids, len(ids) + getsizeof(text)
+
+        return self._stand_in(self._memo.one(text, tokenize))
+
+    def message(self, message: Any, early: bool, encode: Callable[[], list[int]]) -> list[int]:
+        def encoded(_: object) -> tuple[tuple[bytes, Any], int]:
+            ids = self.expand(encode())
+            return (ids, message), len(ids)
+
+        return self._stand_in(self._memo.one(("message", id(message), early), encoded)[0])
+
+    def run(self, run: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]) -> list[Any]:
+        def merged(_: object) -> tuple[tuple[list[Any], list[Any]], int]:
+            made = merge()
+            return (made, run.copy()), weigh(made)
+
+        return self._memo.one(("run", *map(id, run), *call_ids), merged)[0]
+
+    def tools(self, check: Callable[[], None]) -> None:
+        """mistral_common holds each tool's schema against the whole of JSON Schema's own."""
+
+        def checked(key: object) -> tuple[None, int]:
+            check()
+            return None, getsizeof(key)
+
+        self._memo.one(exact_bytes(self._tools) or object(), checked)
+
+    def _stand_in(self, ids: bytes) -> list[int]:
+        self._runs.append(ids)
+        return [-len(self._runs)]

@@ -1,0 +1,230 @@
+"""Conversations that a worker resumes, in every form and on every family, against stock vLLM."""
+
+import json
+import random
+
+import pytest
+
+from bench.forms import as_anthropic, as_responses
+from tokenside.client import RenderClient
+
+from .support import engine_hashes
+from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
+from .support.conversations import Conversations
+from .support.pair import ROUTES, on
+from .support.typed import to_typed
+
+FAMILIES = ("qwen2.5", "qwen3", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")
+_TRAITS = {
+    "mistral": {"text_beside_calls": False, "reasoning": False},
+    "llama3.1": {"parallel_calls": False},
+}
+
+
+def conversations(pair, seed):
+    return Conversations(seed, **_TRAITS.get(pair.name, {}))
+
+
+def as_text(body):
+    """The other forms take each message's content as one text."""
+    for message in body["messages"]:
+        if isinstance(message["content"], list):
+            message["content"] = message["content"][0]["text"]
+    return {"tools": []} | body
+
+
+def lookups(pair, call):
+    """By cache, the hits and misses of what `call` sends."""
+    before = pair.sidecar.metrics()
+    call()
+    grown = {
+        key[1:]: value - before[key]
+        for key, value in pair.sidecar.metrics().items()
+        if key[0] == "tokenside_cache_lookups_total"
+    }
+    return {name: (grown[name, "hit"], grown[name, "miss"]) for name, _ in grown}
+
+
+def agent(number, steps, **fields):
+    words = prose()[number * 9000 :]
+    messages = [user(f"{number} {words[:3000]}")]
+    for step in range(steps):
+        call = calls(json.dumps({"step": step}))
+        messages += call, result(0, f"{number} {step} {words[3000 + step * 500 :][:500]}")
+    return chat(*messages, tools=[tool()], **fields)
+
+
+@on(*FAMILIES)
+def test_chats_in_json_and_typed(pair):
+    for body in conversations(pair, 1).chats(30):
+        pair.renders(body)
+
+
+@on(*FAMILIES)
+def test_anthropic_messages(pair):
+    for body in conversations(pair, 2).chats(16):
+        sent = as_anthropic(as_text(body), reminders=pair.name != "mistral")
+        pair.renders(sent | {"model": pair.served_name}, api="messages")
+
+
+def responses_for(pair, body):
+    """vLLM's Mistral and Harmony code take less than the others."""
+    sent = as_responses(body, only_functions=pair.name in ("gpt-oss", "mistral"))
+    for item in sent["input"] if pair.name == "mistral" else ():
+        if item.get("role") == "user":
+            item["content"] = item["content"][0]["text"]
+    return sent
+
+
+@on(*FAMILIES)
+def test_responses(pair):
+    for body in conversations(pair, 3).chats(16):
+        sent = responses_for(pair, as_text(body))
+        pair.renders(sent | {"model": pair.served_name, "request_id": "a"}, api="responses")
+
+
+@on(*FAMILIES)
+@pytest.mark.parametrize("form", ["json", "typed", "messages", "responses"])
+def test_a_turn_costs_what_is_new_in_it(pair, form):
+    seed = ["json", "typed", "messages", "responses"].index(form)
+
+    def send(steps):
+        body = agent(seed, steps, model=pair.served_name, max_tokens=9)
+        body["messages"].insert(0, {"role": "system", "content": "Be brief."})
+        if form == "messages":
+            return pair.client.messages(as_anthropic(body, reminders=False))
+        if form == "responses":
+            return pair.client.responses(responses_for(pair, body))
+        return pair.client.chat(to_typed(body) if form == "typed" else body)
+
+    send(8)
+    counts = lookups(pair, lambda: send(9))
+    assert counts["messages"][1] == (3 if form == "messages" else 2)  # One has lost its cache mark.
+    assert counts["settings"] == (1, 0)
+    if pair.name not in ("mistral", "gpt-oss"):  # Their encoders give IDs, and no text.
+        hits, misses = counts["segments"]
+        assert misses <= 4 < hits
+
+
+@on("qwen2.5")
+def test_a_late_edit_and_a_changed_first_line_cost_only_themselves(pair):
+    body = agent(5, 12)
+    pair.client.chat(body)
+    for at in (-5, 0):
+        body["messages"][at]["content"] = "Changed. " + body["messages"][at]["content"]
+        counts = lookups(pair, lambda: pair.client.chat(body))
+        assert (counts["messages"][1], counts["segments"][1]) == (1, 1)
+        pair.renders(body)
+
+
+@on("qwen2.5")
+@pytest.mark.parametrize("where", ["first", "middle", "last", "typed", "extra_json", "prompt"])
+def test_nothing_is_shared_between_cache_salts(pair, where):
+    def send(salt):
+        body, salted = agent(6, 4), {"cache_salt": f"{salt}-{where}"} if salt else {}
+        body["tools"][0]["function"]["description"] = where + prose()[:3000]
+        body["messages"][0]["content"] += where
+        if where == "prompt":
+            return pair.client.completion(
+                {"prompt": "<|im_end|>".join([prose()[:5000]] * 3)} | salted
+            )
+        if where in ("typed", "extra_json"):
+            message = to_typed(body | (salted if where == "typed" else {}))
+            message.extra_json = json.dumps(salted if where == "extra_json" else {})
+            return pair.client.chat(message)
+        keys = {"first": 0, "middle": 1, "last": 2}
+        fields = list(body.items())
+        fields[keys[where] : keys[where]] = salted.items()
+        return pair.client.chat(dict(fields))
+
+    send("")
+    for salt in "ab":
+        assert not any(hits for hits, _ in lookups(pair, lambda s=salt: send(s)).values())
+    assert lookups(pair, lambda: send("a"))["segments"][1] == 0
+
+
+@on("qwen2.5")
+def test_bytes_that_only_look_like_a_known_conversation(pair):
+    """The first messages are skipped unread, on a guess of where the list begins."""
+    body = agent(7, 4)
+    known, other = json.dumps(body["messages"]), json.dumps([user("Other")])
+    pair.client.chat(body)
+    for sent in (
+        f'{{"metadata": {{"messages": {known}}}, "messages": {other}}}',
+        f'{{"messages": {known}, "messages": {other}}}',
+        f'{{"messages": {other}, "messages": {known}}}',
+        f'{{"messages"\n:\n{known[:-1]}\n,\n{other[1:]}}}',
+    ):
+        pair.renders(sent.encode(), typed=False)
+    for sent in (f'{{"messages": {known[:-1]}, 5]}}', f'{{"messages": {known[:-1]}', known):
+        pair.refuses(sent.encode(), api="chat")
+
+
+@on("qwen2.5")
+def test_each_reply_has_its_own_id_and_its_own_room_for_an_answer(pair):
+    named = RenderClient(pair.sidecar.address, metadata={"x-request-id": "mine"})
+    with named:
+        named.chat(agent(8, 1, seed=8), return_generation=True)
+    replies = [pair.sidecar.post(ROUTES["chat"], agent(8, n, seed=8))[1] for n in (1, 1, 2)]
+    assert len({"chatcmpl-mine", *(reply["request_id"] for reply in replies)}) == 4
+    for steps in (1, 2):
+        pair.renders(agent(8, steps, seed=8))
+    too_long = agent(8, 2, seed=8, min_tokens=131_072 - len(replies[0]["token_ids"]))
+    pair.renders(too_long | {"messages": too_long["messages"][:3]})
+    pair.refuses(too_long)
+
+
+@on("qwen2.5-vl")
+def test_block_hashes_go_on_from_where_the_prompts_part(pair):
+    chance, files = random.Random(4), [picture((90, 90), seed=n) for n in range(3)]
+    options = {"block_size": 16, "algorithm": "sha256", "lookahead_tokens": 0}
+    for body in Conversations(4).chats(50):
+        if chance.random() < 0.5:  # These differ only in their hashes, and not in their tokens.
+            at = chance.choice([1, len(body["messages"])])
+            body["messages"].insert(at, user([image(chance.choice(files)), text("Look.")]))
+        if chance.random() < 0.25:
+            options["lookahead_tokens"] = chance.choice([0, 0, 1, 3])
+            options["algorithm"] = chance.choice(["sha256", "sha256_cbor"])
+        adapter = ("sql", "/adapters/sql") if chance.random() < 0.2 else None
+        asked = {"body": body, "adapter": adapter, "tower_lora": False, **options}
+        ours = pair.client.chat(body, block_hashes=options, model=adapter[0] if adapter else "")
+        expected = pair.stock.post(engine_hashes.ROUTE, asked)[1]
+        assert [digest.hex() for digest in ours.block_hashes.digests] == expected
+        assert ours.block_hashes.low_bits == [int(digest[-16:], 16) for digest in expected]
+    assert "block_hashes" in pair.paths(body, block_hashes=options)[0]
+
+
+@on("qwen2.5", "llama3.1", "awkward")
+def test_completions_that_grow_and_change(pair):
+    chance, prompt = random.Random(5), ""
+    marks = ["<|im_start|>", "<|eot_id|>", "<|a|>", "<|a|><|b|>", "<|b|>", "<|left|>", "<|right|>"]
+    for _ in range(25):
+        prompt = prompt[: len(prompt) - chance.choice([0, 0, 3, 5000])]
+        for _ in range(40):
+            start = chance.randrange(400_000)
+            prompt += chance.choice(["", " ", "\n ", prose()[start : start + 200]])
+            prompt += chance.choice(marks)
+        pair.renders({"prompt": prompt, "add_special_tokens": chance.random() < 0.5})
+    assert lookups(pair, lambda: pair.client.completion({"prompt": prompt + "."}))["segments"][0]
+
+
+@on("smollm2")
+def test_a_byte_with_no_token_is_slow_once_and_alone(pair):
+    turns = [user(f"end\x04of text {prose()[:3000]}"), {"role": "assistant", "content": "Yes."}]
+    assert pair.paths(chat(*turns, "More")) == (pair.paths_on - _NOT_FOR_TEXT, {"text"})
+    longer = chat(*turns, "More", turns[1], "And more")
+    assert pair.paths(longer)[1] == set()
+    pair.renders(longer, may_step_aside=["tokenizer"])
+
+
+_NOT_FOR_TEXT = {"image_layout", "block_hashes"}
+
+
+@on("qwen2.5-vl")
+def test_images_in_the_first_and_the_last_turn(pair):
+    def showing(seed):
+        return user([image(picture((900, 900), kind="png", seed=seed)), text(prose()[:70_000])])
+
+    body = chat(showing(1), {"role": "assistant", "content": "So."}, showing(2), mm_payload="none")
+    pair.renders(body)
+    assert lookups(pair, lambda: pair.client.chat(body))["messages"] == (3, 0)
