@@ -58,6 +58,9 @@ def encoded(body: dict) -> bytes:
 
 
 class Contender:
+    remembers = True
+    """Whether a request's cost may depend on the earlier ones."""
+
     def __init__(self, server: Process) -> None:
         self.server = server
         self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
@@ -97,6 +100,10 @@ class Contender:
         return [data]
 
 
+class Forgetful(Contender):
+    remembers = False
+
+
 class PlainChatOnly(Contender):
     def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
         return [partial(self._post, "chat", encoded(chat)) for chat in chats]
@@ -127,7 +134,7 @@ def _listening(command: list[Any], env: dict[str, str]) -> Process:
 
 def stock(model: str) -> Contender:
     command = [BIN / "vllm", "launch", "render", folder(model), *python_flags(model)]
-    return Contender(_listening([*command, "--disable-uvicorn-access-log"], STOCK_ENV))
+    return Forgetful(_listening([*command, "--disable-uvicorn-access-log"], STOCK_ENV))
 
 
 def rust(model: str) -> Contender | None:

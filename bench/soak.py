@@ -16,47 +16,66 @@ from contextlib import suppress
 import aiohttp
 
 from tests.support.bodies import calls, chat, look, picture, prose, result, tool
+from tests.support.pair import ROUTES
 from tests.support.processes import Sidecar
 from tests.support.typed import to_typed
 from tokenside.client import AsyncRenderClient, CallError
 
 from .contenders import Answer, Contender, folder, python_flags, stock
+from .conversations import MODEL_NAME
+from .forms import as_anthropic, as_responses
 from .render import progress
 from .report import table
 
 _CLIENTS = 8
 _REPEATS = 5
+_FORMS = {"chat": dict, "messages": as_anthropic, "responses": as_responses}
+Case = tuple[str, dict, Answer | None]
 
 
-def distinct_bodies(count: int, chance: random.Random) -> Iterator[dict]:
+def distinct_bodies(count: int, chance: random.Random) -> Iterator[tuple[str, dict]]:
+    """Each with its API."""
+
     def words(size: int) -> str:
         start = chance.randrange(len(prose()) - size)
         return f"{chance.getrandbits(32)} {prose()[start : start + size]}"
 
     history: list = []
+    system, api = {"role": "system", "content": words(2500)}, "chat"
     for number in range(count):
         if number % 10 < 5:
-            yield chat(words(chance.randrange(20, 3000)))
+            yield "chat", chat(words(chance.randrange(20, 3000)))
         elif number % 10 < 8:
-            history = history if 0 < len(history) < 16 else [words(200)]
+            if not 0 < len(history) < 16:
+                history, api = [words(200)], chance.choice(list(_FORMS))
+            elif chance.random() < 0.2:
+                history[-1] = result(0, words(900))
             history += [calls(json.dumps({"city": words(20)})), result(0, words(1500))]
-            yield chat(*history, tools=[tool()])
+            body = chat(system, *history, tools=[tool()], model=MODEL_NAME, max_tokens=9)
+            yield api, _FORMS[api](body)
         elif number % 10 < 9:
             size = chance.randrange(30, 400), chance.randrange(30, 400)
-            yield look(
-                picture(size, kind=chance.choice(["jpeg", "png", "webp", "gif"]), seed=number)
+            yield (
+                "chat",
+                look(
+                    picture(size, kind=chance.choice(["jpeg", "png", "webp", "gif"]), seed=number)
+                ),
             )
         else:
-            yield chat(words(100), temperature=-1) if number % 20 < 10 else chat(words(9000))
+            yield (
+                "chat",
+                chat(words(100), temperature=-1) if number % 20 < 10 else chat(words(9000)),
+            )
 
 
 class Soak:
-    def __init__(self, sidecar: Sidecar, cases: list[tuple[dict, Answer | None]]) -> None:
+    def __init__(self, sidecar: Sidecar, cases: list[Case]) -> None:
         self.sidecar, self.chance, self.reader = sidecar, random.Random(1), Contender(sidecar)
         self.queue = [case for _ in range(_REPEATS) for case in cases]
         self.total, self.counts = len(self.queue), Counter()
         self.memory: list[tuple[int, float]] = []
         self.slowest_health = 0.0
+        self._digests: dict[int, int] = {}
         self._measuring = asyncio.Lock()
 
     async def run(self) -> None:
@@ -71,31 +90,37 @@ class Soak:
 
     async def _send_all(self) -> None:
         while self.queue:
-            body, expected = self.queue.pop(0)
+            api, body, expected = self.queue.pop(0)
             if (sent := self.total - len(self.queue)) % (self.total // 10) == 0:
                 async with self._measuring:
                     self.memory.append((sent, await asyncio.to_thread(self.reader.memory_mb)))
                 progress(f"{sent} requests: {dict(self.counts)}")
             try:
-                self.counts["right" if await self._send(body) == expected else "wrong"] += 1
+                self.counts["right" if await self._send(api, body) == expected else "wrong"] += 1
             except (CallError, aiohttp.ClientError) as error:
                 progress(f"Lost: {error}")
                 self.counts["lost"] += 1
 
-    async def _send(self, body: dict) -> Answer | None:
-        way = self.chance.choice(["json", "typed", "http"])
+    async def _send(self, api: str, body: dict) -> Answer | None:
+        way = self.chance.choice(["json", "typed", "hashes", "http"])
         if way == "http":
-            async with self.http.post("/v1/chat/completions/render", json=body) as reply:
+            async with self.http.post(ROUTES[api], json=body) as reply:
                 if reply.status == 400:
                     return None
                 reply.raise_for_status()
                 return self.reader.answer(await reply.read())
         try:
-            prompt = await self.client.chat(to_typed(body) if way == "typed" else body)
+            request = to_typed(body) if (way, api) == ("typed", "chat") else body
+            options = {"block_hashes": {"block_size": 16}} if way == "hashes" else {}
+            prompt = await getattr(self.client, api)(request, **options)
         except CallError as error:
             if error.reason == "INVALID_REQUEST":
                 return None
             raise
+        if options:  # Whichever worker gives them, from whichever earlier request.
+            digests = hash(tuple(prompt.block_hashes.digests))
+            if self._digests.setdefault(id(body), digests) != digests:
+                return [], []
         return prompt.token_ids[:], [feature.hash for feature in prompt.features]
 
     async def _kill(self) -> None:
@@ -111,7 +136,8 @@ class Soak:
         while self.queue:
             with suppress(TimeoutError, CallError):
                 self.counts["extra calls cut short"] += 1
-                await asyncio.wait_for(self.client.chat(self.chance.choice(self.queue)[0]), 0.002)
+                api, body, _ = self.chance.choice(self.queue)
+                await asyncio.wait_for(getattr(self.client, api)(body), 0.002)
             await asyncio.sleep(0.05)
 
     async def _probe(self) -> None:
@@ -131,9 +157,10 @@ def main() -> None:
     progress(f"Asking stock vLLM for {count} answers")
     reference = stock(model)
     with reference.server as server:
-        for body in distinct_bodies(count, random.Random(0)):
-            status, reply = server.post("/v1/chat/completions/render", body)
-            cases.append((body, reference.answer(json.dumps(reply)) if status == 200 else None))
+        for api, body in distinct_bodies(count, random.Random(0)):
+            status, reply = server.post(ROUTES[api], body)
+            answer = reference.answer(json.dumps(reply)) if status == 200 else None
+            cases.append((api, body, answer))
     with Sidecar(
         folder(model), *python_flags(model), "--workers", "2", "--cache-mb", "16"
     ) as sidecar:

@@ -31,6 +31,10 @@ class Workload:
     """Or "typed", "batch" or "http"."""
     block_size: int = 0
 
+    @property
+    def is_slow_on_stock(self) -> bool:
+        return self.size >= 160 and self.conversations != "short"
+
 
 MODELS = {
     "qwen2.5": Model("hermes"),

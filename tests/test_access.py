@@ -174,7 +174,7 @@ def test_traces_continue_the_callers(locked, collector):
 
 @on("qwen2.5")
 def test_metrics(pair):
-    body, before = chat("Count me. " * 50), pair.sidecar.metrics()
+    body, before = chat("Count me. " * 500), pair.sidecar.metrics()
     size = sum(len(pair.client.chat(body).token_ids) for _ in range(2))
     pair.sidecar.post(ROUTE, chat("Hi", model="other"))
     grown = {key: value - before[key] for key, value in pair.sidecar.metrics().items()}

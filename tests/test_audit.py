@@ -13,6 +13,8 @@ from .support.planted_faults import Faults
 from .support.processes import Sidecar, wait_for
 
 RESULTS = ("same", "different", "unknown")
+# The first request goes to the first worker, and a conversation stays with its worker.
+ON_THE_FIRST_WORKER = chat("Stay", user="x" * 2000)
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +27,7 @@ def sidecar(faults):
     flags = ("--audit-every", "1", "--workers", "2", "--trust-request-chat-template", *LOOPBACK)
     flags += ("--mm-processor-kwargs", '{"do_image_splitting": false}', "--max-model-len", "500")
     with Sidecar(folders.SMOLVLM, *flags, *faults.flags, env=faults.env) as sidecar:
+        audit_of(sidecar, ON_THE_FIRST_WORKER)
         yield sidecar
 
 
@@ -118,14 +121,9 @@ def test_a_fault_of_the_first_worker_alone_switches_off_its_path(sidecar, faults
     """The first worker takes no heavy work. Only it can show which path is at fault here."""
     first = min(sidecar.workers(), key=lambda worker: (worker.create_time(), worker.pid))
     with faults.on("wrong tokens", first.pid):
-        for number in range(20):  # Until a conversation falls to that worker.
-            body = chat(f"Question {number}")
-            reply, result = audited(
-                sidecar, lambda b=body: sidecar.client.chat(b, return_text=True)
-            )
-            assert result == ("different" if "wrong" in reply.text else "same")
-            if result == "different":
-                break
+        body = ON_THE_FIRST_WORKER
+        reply, result = audited(sidecar, lambda: sidecar.client.chat(body, return_text=True))
+        assert ("wrong" in reply.text, result) == (True, "different")
         assert paths_off(sidecar) == {"image_layout", "tokenizer"}
         assert "wrong" not in sidecar.client.chat(body, return_text=True).text
     assert sidecar.metrics()["tokenside_fast_path_enabled", "tokenizer"] == 0

@@ -14,7 +14,7 @@ from tokenside.core.json_text import read_object
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.sidecar.frames import Cancel, Channel, ToWorker
+from tokenside.sidecar.frames import Cancel, Channel, ToWorker, shared_memory
 from tokenside.sidecar.guess import conversation
 
 from .support.bodies import chat
@@ -107,7 +107,7 @@ def test_cpus_follow_the_cgroup_quota_on_a_large_host(tmp_path, monkeypatch, gro
 
 
 def test_turns_of_a_conversation_are_guessed_alike():
-    system = {"role": "system", "content": "Shared. " * 100}
+    system = {"role": "system", "content": "Shared. " * 200}
     first, second = (f"Question {n}, " + "at some length " * 9 for n in (1, 2))
     for encode in (lambda b: json.dumps(b).encode(), lambda b: to_typed(b).SerializeToString()):
         keys = [
@@ -126,12 +126,16 @@ def test_frames_survive_any_cutting(sizes, step):
         def writelines(self, parts):
             self.extend(b"".join(parts))
 
+        write = bytearray.extend
+
     wire, received = Wire(), []
-    channel = Channel(ToWorker, lambda head, body: received.append((head.id, body)), None)
+    channel = Channel(
+        ToWorker, shared_memory(), lambda h, body: received.append((h.id, body)), None
+    )
     channel.connection_made(wire)
     sent = [(number, bytes([number]) * size) for number, size in enumerate(sizes)]
     for number, body in sent:
-        channel.send(Cancel(number), body)
+        channel.send(Cancel(number), body, may_share=number == 0)
     while wire:
         buffer = channel.get_buffer(-1)
         size = min(step, len(buffer), len(wire))

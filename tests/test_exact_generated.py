@@ -76,8 +76,9 @@ def test_on_the_models_own_template(pair):
 
 
 @on("qwen3")
-@pytest.mark.parametrize("name", trl_templates())
-def test_on_trls_templates(pair, name):
+@pytest.mark.parametrize("name", trl_templates()[::5])
+def test_trls_templates_as_a_requests_own(pair, name):
+    """test_exact_templates.py has them all, as the server's own."""
     source, rendered = template(name), []
 
     @settings(max_examples=2)

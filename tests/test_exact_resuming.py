@@ -205,6 +205,8 @@ def test_completions_that_grow_and_change(pair):
             prompt += chance.choice(["", " ", "\n ", prose()[start : start + 200]])
             prompt += chance.choice(marks)
         pair.renders({"prompt": prompt, "add_special_tokens": chance.random() < 0.5})
+    prompt += "<|im_start|><|eot_id|>" * 600
+    pair.client.completion({"prompt": prompt})
     assert lookups(pair, lambda: pair.client.completion({"prompt": prompt + "."}))["segments"][0]
 
 

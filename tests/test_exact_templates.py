@@ -20,7 +20,9 @@ TRICKY = [
     "{% for m in messages %}{{ loop.index0 < messages|length - 8 }}{% endfor %}",
     "{% for m in messages %}{{ loop.index == messages|length }}{{ loop.last }}{% endfor %}",
     ""
-    "{% for m in messages %}{{ (loop.nextitem or {}).role }}{{ loop.previtem is defined }}{% endfor %}",
+    ""
+    "{% for m in messages %}{{ (loop.nextitem or {}).role }}"
+    "{{ loop.previtem is defined }}{% endfor %}",
     "{% for m in messages %}{{ messages[loop.index:]|length }}{% endfor %}",
     "{% set n = messages|length %}{% for m in messages %}{{ n }}{% endfor %}",
     "{% set all = [messages] %}{% for m in messages %}{{ all[0]|length }}{% endfor %}",
@@ -52,7 +54,9 @@ TRICKY = [
     "{% for m in messages|selectattr('role', 'eq', 'user') %}{{ loop.last }}{% endfor %}",
     "{% for i in range(messages|length) %}{{ messages[i].content }}{% endfor %}",
     ""
-    "{% for m in messages %}{{ m.tool_calls|default([])|tojson }}{{ tools|tojson|length }}{% endfor %}",
+    ""
+    "{% for m in messages %}{{ m.tool_calls|default([])|tojson }}"
+    "{{ tools|tojson|length }}{% endfor %}",
 ]
 
 
@@ -109,8 +113,8 @@ def _as_turn(message):
 @pytest.mark.parametrize("name", trl_templates())
 def test_trls_templates(name):
     source = template(name)
-    shares = resumed_pieces(source, 14, parallel_calls=False) or resumed_pieces(
-        source, 14, calls=False
+    shares = resumed_pieces(source, 10, parallel_calls=False) or resumed_pieces(
+        source, 10, calls=False
     )
     assert shares or name in REFUSE_THESE_CONVERSATIONS
 

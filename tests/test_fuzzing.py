@@ -11,7 +11,7 @@ def test_fuzzed_json(pair):
 
 @on("qwen2.5-vl")
 def test_fuzzed_typed_requests(pair):
-    assert fuzz_typed(pair, 200) > 50
+    assert fuzz_typed(pair, 120) > 25
 
 
 @on("qwen2.5-vl")

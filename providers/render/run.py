@@ -31,9 +31,9 @@ class Run(msgspec.Struct):
             return answer
         return None
 
-    def attempting(self, path: str) -> "_Attempt":
+    def attempting(self, path: str) -> "Attempt":
         """Ends the block early, and records why, if the fast path steps aside or raises."""
-        return _Attempt(self, path)
+        return Attempt(self, path)
 
     def used(self, path: str) -> None:
         if path not in self.report.fast_paths:
@@ -43,7 +43,7 @@ class Run(msgspec.Struct):
         self.report.fallbacks.append((path, reason))
 
 
-class _Attempt(msgspec.Struct):
+class Attempt(msgspec.Struct):
     run: Run
     path: str
 

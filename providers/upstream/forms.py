@@ -24,7 +24,7 @@ from .plain_messages import as_validated, is_plain
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
-_PLAIN_BYTES = 500
+_PLAIN_BYTES = 400
 _ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = TypeAdapter(

@@ -82,6 +82,8 @@ class Settled:
         """For Harmony its inputs are the request and, for a chat, whether to show its tools."""
         self.opening: list[Message] = []
         """The messages that the settings put before the conversation."""
+        self.weight = 0
+        """The bytes that the spec holds, for whoever keeps it."""
         self.tool_count = len(request.tools or ())
         self.reply: Any = None
         """vLLM's reply for the stand-in, once it is needed."""

@@ -21,6 +21,8 @@ _BUILD = f"{hashlib.sha256(_RECIPES).hexdigest()[:8]}-transformers-{version('tra
 _HOME = ROOT / ".cache" / "models" / _BUILD
 # Or Harmony would try to download its vocabulary. The servers inherit this.
 os.environ["TIKTOKEN_ENCODINGS_BASE"] = str(_HOME / "gpt-oss")
+_SMALL = 12_000
+"""The size of a vocabulary in a folder that is there for its images."""
 _TEXT = dict(
     hidden_size=256,
     intermediate_size=512,
@@ -114,16 +116,21 @@ def _awkward(path):
     (path / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _qwen_vl(path, family, chat_template, version=2, patch=14, size=(3136, 12845056)):
+def _qwen_vl(
+    path, family, chat_template, version=2, patch=14, size=(3136, 12845056), vocabulary=_SMALL
+):
     import transformers
 
     rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
+    tokenizer = qwen(template(chat_template), version, size=vocabulary)
+    marks = {"image": "image_pad", "video": "video_pad"}
+    marks |= {name: name for name in ("vision_start", "vision_end")}
     config = getattr(transformers, f"{family}Config")(
         text_config=dict(_QWEN_TEXT, rope_parameters=rope),
         vision_config={"depth": 2, "patch_size": patch},
+        **{f"{k}_token_id": tokenizer.convert_tokens_to_ids(f"<|{v}|>") for k, v in marks.items()},
     )
     videos = "Qwen3VLVideoProcessor" if version == 3 else "Qwen2VLVideoProcessor"
-    tokenizer = qwen(template(chat_template), version)
     images = transformers.Qwen2VLImageProcessor(
         size={"shortest_edge": size[0], "longest_edge": size[1]}, patch_size=patch
     )
@@ -136,7 +143,9 @@ def _qwen_vl(path, family, chat_template, version=2, patch=14, size=(3136, 12845
 def _llava(path, family="Llava"):
     import transformers
 
-    tokenizer = llama(template("llava_next"), extra_special_tokens={"image_token": "<image>"})
+    tokenizer = llama(
+        template("llava_next"), size=_SMALL, extra_special_tokens={"image_token": "<image>"}
+    )
     config = getattr(transformers, f"{family}Config")(
         text_config=dict(_LLAMA_TEXT, model_type="llama"),
         image_token_index=tokenizer.image_token_id,
@@ -163,6 +172,7 @@ def _gemma3(path):
     tokenizer = llama(
         template("gemma3"),
         [AddedToken(text, normalized=False) for text in added],
+        _SMALL,
         extra_special_tokens={
             "boi_token": "<start_of_image>",
             "eoi_token": "<end_of_image>",
@@ -200,7 +210,7 @@ BUILDERS = {
     "pixtral": _pixtral,
     "awkward": _awkward,
     "qwen2-vl": lambda path: _qwen_vl(path, "Qwen2VL", "qwen2_5_vl"),
-    "qwen2.5-vl": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl"),
+    "qwen2.5-vl": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl", vocabulary=None),
     "qwen3-vl": lambda path: _qwen_vl(path, "Qwen3VL", "qwen3_vl", 3, 16, (65536, 16777216)),
     "llava": _llava,
     "llava-next": lambda path: _llava(path, "LlavaNext"),

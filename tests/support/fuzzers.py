@@ -40,6 +40,7 @@ SEEDS = [
     chat(*TOOL_LOOP, tools=[tool()], tool_choice="auto"),
     # Long enough to be remembered.
     chat(prose()[:4200], *TOOL_LOOP, tools=[tool()], mm_payload="none"),
+    chat([text("Hi")], {"role": "assistant", "content": "Yes."}, "More"),
     {"prompt": ["One", "Two"], "max_tokens": 3},
     {"prompt": [[1, 2]]},
 ]

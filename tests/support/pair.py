@@ -28,6 +28,7 @@ def _parser(name):
 HERMES = _parser("hermes")
 MEDIA = ("--trust-request-mm-kwargs", "--max-model-len", "65536")
 MISTRAL = ("--tokenizer-mode", "mistral", *_parser("mistral"))
+NO_VIDEO = ("--limit-mm-per-prompt.video", "0")  # Stock vLLM warms up on the longest one.
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 LOOPBACK = ("--allow-private-media-hosts", "127.0.0.1")
@@ -74,12 +75,13 @@ SETUPS = {
         "qwen2-vl",
         (
             *MEDIA,
+            *NO_VIDEO,
             *("--chat-template-content-format", "string", "--mm-hasher-algorithm", "sha256"),
             *("--mm-processor-kwargs", '{"max_pixels": 401408}'),
         ),
         (),
     ),
-    "qwen3-vl": ("qwen3-vl", MEDIA, ()),
+    "qwen3-vl": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ()),
     "llava": ("llava", MEDIA, ()),
     "gemma3": ("gemma3", MEDIA, ()),
     "llava-next": ("llava-next", MEDIA, ()),
@@ -235,6 +237,8 @@ class Pair:
         body = json.loads(body) if isinstance(body, bytes) else body
         if api == "completion":
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
+        elif isinstance(body.get("input"), str):  # No list of items, and so no history.
+            paths = {"inline", "tokenizer"} | (set() if self.name == "mistral" else {"template"})
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
             paths |= {"history", "template"} | (set() if self.name == "gpt-oss" else {"tokenizer"})
             paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()

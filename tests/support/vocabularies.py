@@ -1,6 +1,7 @@
 """Real vocabularies, converted from the packages that ship them."""
 
 import importlib.util
+import tempfile
 from functools import cache
 from pathlib import Path
 
@@ -42,19 +43,23 @@ def trl_templates():
 
 
 @cache
-def _converted(package, name, **options):
+def _converted(package, name, size=None, **options):
+    """With a `size`, only that many of the commonest tokens: servers then start much sooner."""
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    return TikTokenConverter(str(package_file(package, name)), **options).converted().to_str()
+    with tempfile.NamedTemporaryFile() as file:
+        file.writelines(package_file(package, name).read_bytes().splitlines(True)[:size])
+        file.flush()
+        return TikTokenConverter(file.name, **options).converted().to_str()
 
 
-def qwen(chat_template, version=2, more_tokens=()):
+def qwen(chat_template, version=2, more_tokens=(), size=None):
     from tokenizers import AddedToken, Tokenizer, normalizers
     from transformers import Qwen2Tokenizer
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
     backend = Tokenizer.from_str(
-        _converted("dashscope", "resources/qwen.tiktoken", pattern=PRETOKENIZE_REGEX)
+        _converted("dashscope", "resources/qwen.tiktoken", size, pattern=PRETOKENIZE_REGEX)
     )
     backend.normalizer = normalizers.NFC()
     backend.model.ignore_merges = False
@@ -69,11 +74,11 @@ def qwen(chat_template, version=2, more_tokens=()):
     )
 
 
-def llama(chat_template, added=(), **options):
+def llama(chat_template, added=(), size=None, **options):
     from tokenizers import AddedToken, Tokenizer, processors
     from transformers import TokenizersBackend
 
-    backend = Tokenizer.from_str(_converted("llama_models", "llama3/tokenizer.model"))
+    backend = Tokenizer.from_str(_converted("llama_models", "llama3/tokenizer.model", size))
     backend.add_special_tokens([AddedToken(t, normalized=False) for t in LLAMA_SPECIAL])
     backend.add_tokens(list(added))
     bos = LLAMA_SPECIAL[0]

@@ -11,7 +11,7 @@ from ..memory.compare import equal_items
 from ..memory.trails import Trail
 from .cuts import Cuts
 
-_SEGMENT_BYTES = 400
+_SEGMENT_BYTES = 250
 _ids_of, _weight_of = attrgetter("ids"), attrgetter("weight")
 Place = tuple[int, int]
 """A piece's index, and an offset in it."""

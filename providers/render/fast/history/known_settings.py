@@ -45,6 +45,7 @@ class KnownSettings:
         parsed, tools_weight = self._validate(request, split, validate, run)
         settled = await self._settler.settle(request.api, parsed.body, last)
         size = _ENTRY_BYTES + len(split.tools) + tools_weight + 30 * len(split.settings)
+        settled.weight = tools_weight // 3 + 30 * len(split.settings)
         if settled.reusable and size <= self._known.maxsize:
             self._known[key] = (settled, parsed.payload), size
         return settled, parsed.payload

@@ -19,7 +19,7 @@ from ...memory.trails import NO_TRAIL, Trail
 from ...run import Run
 
 _IMAGE_BYTES = 3000  # Beside its file.
-_PLAIN_TURN_BYTES = 600
+_PLAIN_TURN_BYTES = 300
 _turn_of, _weight_of = attrgetter("turn"), attrgetter("weight")
 
 

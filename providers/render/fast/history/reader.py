@@ -32,7 +32,7 @@ from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
 from .split import JsonSplitter, Split
 
-_ITEM_BYTES = 700  # An item's own objects, and its places in the stages' lists.
+_ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
 _SMALL_BYTES = 2048
 _NO_ATTACHMENTS: dict[str, bytes] = {}
 _is_plain, _may_wait = attrgetter("is_plain"), attrgetter("may_wait")
@@ -77,6 +77,7 @@ class HistoryReader:
             key, request, split, read.messages[-1], partial(validate, request), run
         )
         check_part_count(read.parts + settled.tool_count, self._limits)
+        read.trail.keep(self, None, settled.weight)  # The later stages keep its spec.
         messages = settled.opening + read.messages
         return Parsed(settled.body, payload, read.may_wait, read.trail, messages, settled)
 

@@ -16,7 +16,7 @@ from ...memory.trails import NO_TRAIL
 from ...parsed import Parsed
 from .resumable import LoopRuns, ResumableTemplate, weight_of
 
-_TURN_BYTES = 300  # transformers may give the template a copy of a turn.
+_TURN_BYTES = 200  # transformers may give the template a copy of a turn.
 
 
 class _Rendered(msgspec.Struct):
