@@ -52,7 +52,7 @@ def as_responses(chat: dict, only_functions: bool = False) -> dict:
             continue
         if "reasoning" in turn:
             thought = [{"type": "reasoning_text", "text": turn["reasoning"]}]
-            items.append({"type": "reasoning", "content": thought})
+            items.append({"type": "reasoning", "summary": [], "content": thought})
         if turn.get("content"):
             kind = "input_text" if turn["role"] == "user" else "output_text"
             content = [{"type": kind, "text": turn["content"]}]

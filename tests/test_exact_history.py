@@ -86,6 +86,14 @@ def test_a_tool_loop_that_grows_is_edited_and_branches(pair):
         pair.renders(json.dumps(chat(*messages, **TOOLS), **layout).encode(), typed=False)
 
 
+@on("qwen2.5-vl")
+def test_continuing_a_message_leaves_no_mark_on_it(pair):
+    """transformers adds a tag to its text, in some versions without copying it first."""
+    body = chat(OPENING, answer([text("It is")]), add_generation_prompt=False)
+    pair.renders(body | {"continue_final_message": True}, aside={"template": "request"})
+    pair.renders(body)
+
+
 @on("qwen3")
 def test_requests_that_change_how_messages_are_read(pair):
     body = chat(OPENING, answer("Read."), [text("One"), text("Two")])

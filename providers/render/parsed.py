@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...core.requests import Payload
+from .memory.compare import copied
 from .memory.trails import NO_TRAIL, Trail
 
 if TYPE_CHECKING:
@@ -27,4 +28,4 @@ class Parsed(msgspec.Struct):
 
     def plain_messages(self, spec: "PromptSpec") -> list[Any]:
         """For a stage's stock form."""
-        return [message.fresh() for message in self.messages] or spec.inputs
+        return [copied(message.fresh()) for message in self.messages] or spec.inputs

@@ -7,6 +7,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from ...core.requests import Json
 from ..upstream.conversation import Conversation, apply_template, has_two_steps
 from ..upstream.paused_call import PromptSpec
+from .memory.compare import copied
 from .parsed import Parsed
 from .run import Run
 
@@ -35,7 +36,8 @@ class Templater:
         ):
             return [prompt]
         if conversation and self._has_two_steps:
-            return [conversation.as_prompt(apply_template(renderer, conversation.turns, params))]
+            turns = copied(conversation.turns) if parsed.messages else conversation.turns
+            return [conversation.as_prompt(apply_template(renderer, turns, params))]
         messages = parsed.plain_messages(spec)
         if self._online.use_harmony:
             from ..upstream.harmony import HarmonyCalls

@@ -1,11 +1,15 @@
-"""Finds how far a stage's new input matches its last one."""
+"""Finds how far a stage's new input matches its last one, and keeps that from being changed."""
 
 import marshal
 from collections.abc import Sequence
+from copy import deepcopy
 from itertools import compress, count
 from operator import is_not, ne
+from typing import TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def same(one: object, other: object) -> bool:
@@ -23,6 +27,11 @@ def exact_bytes(value: object) -> bytes | None:
         return marshal.dumps(value, 2)  # type: ignore[arg-type]  # Later versions show sharing.
     except ValueError:
         return None
+
+
+def copied(value: T) -> T:
+    """For code that may change what it is given, as some versions of transformers do."""
+    return marshal.loads(data) if (data := exact_bytes(value)) else deepcopy(value)
 
 
 def same_items(one: Sequence[object], other: Sequence[object]) -> int:
