@@ -315,7 +315,7 @@ def rendered(**params):
         (IDS, {"logit_bias": {5: float("nan")}}, "logit_bias"),
         (IDS, {"logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
         (rendered(allowed_token_ids=[*range(2000)]), {}, "allowed_token_ids"),
-        (rendered(presence_penalty="high"), {}, "presence_penalty"),
+        (rendered(min_tokens="some"), {}, "min_tokens"),
         (rendered(bad_words=5), {}, "bad_words"),
         (rendered(min_tokens=1), {"stop_token_ids": range(200), "max_tokens": 2}, "stop_token_ids"),
         (IDS, {"stop_token_ids": [10**6]}, "stop_token_ids"),

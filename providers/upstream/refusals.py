@@ -103,7 +103,8 @@ def _likeliest(error: ValidationError) -> tuple[str, str]:
     fitting = [
         problem
         for problem in problems
-        if not any(problem["loc"][: len(member)] == member for member in wrong_member)
+        if problem["type"] != "is_instance_of"  # No JSON is an instance of a Python class.
+        and not any(problem["loc"][: len(member)] == member for member in wrong_member)
     ]
     best = (fitting or problems)[0]
     path = [part for part in best["loc"] if not str(part)[:1].isupper()]  # Drops class names.
