@@ -75,9 +75,7 @@ class Engine:
 
     async def stop(self) -> None:
         await self._unload()
-        for child in multiprocessing.active_children():  # An engine that was still loading.
-            child.kill()
-            child.join()
+        _end_children()  # An engine that was still loading.
 
     def _begin(self, step: str) -> None:
         self._step = step
@@ -129,6 +127,13 @@ class Engine:
         llm, self.llm = self.llm, None
         if llm:
             await _in_thread(llm.shutdown)
+            await _in_thread(_end_children)  # vLLM kills a slow one, and leaves it a zombie.
+
+
+def _end_children() -> None:
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
 
 
 async def _in_thread(work: Callable[[], T]) -> T:
