@@ -62,7 +62,7 @@ def resuming_checks(model: str) -> Iterator[RenderRequest]:
     for steps in (1, 2):
         turns = [question, *[use, {"role": "user", "content": [outcome]}] * steps]
         items = [question, made, output, made, listed][: 1 + 2 * steps]
-        bodies: dict[Api, BlockHashing, Json] = {
+        bodies: dict[Api, Json] = {
             "messages": {"messages": turns, "system": "Be brief.", "max_tokens": 5},
             "responses": {"input": items, "instructions": "Be brief.", "request_id": "check"},
         }

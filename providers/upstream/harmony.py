@@ -8,7 +8,7 @@ from typing import Any
 
 from cachetools import LRUCache
 from openai.types.responses import ResponseFunctionToolCall
-from openai_harmony import TextContent
+from openai_harmony import TextContent  # type: ignore[import-untyped]
 from vllm.entrypoints.openai.parser import harmony_utils
 from vllm.entrypoints.openai.responses.harmony import response_input_to_harmony
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
