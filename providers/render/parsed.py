@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...core.requests import Payload
-from .memory.compare import copied
+from .memory.plain_data import copied
 from .memory.trails import NO_TRAIL, Trail
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from ...core.requests import Json
 from ..upstream.conversation import Conversation, apply_template, has_two_steps
 from ..upstream.paused_call import PromptSpec
-from .memory.compare import copied
+from .memory.plain_data import copied
 from .parsed import Parsed
 from .run import Run
 

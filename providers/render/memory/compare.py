@@ -1,15 +1,12 @@
-"""Finds how far a stage's new input matches its last one, and keeps that from being changed."""
+"""Finds how far a stage's new input matches its last one."""
 
-import marshal
 from collections.abc import Sequence
-from copy import deepcopy
 from itertools import compress, count
 from operator import is_not, ne
-from typing import TypeVar
 
 import numpy as np
 
-T = TypeVar("T")
+from .plain_data import exact_bytes
 
 
 def same(one: object, other: object) -> bool:
@@ -19,19 +16,6 @@ def same(one: object, other: object) -> bool:
     if type(one) is not type(other) or one != other:
         return False
     return type(one) in (str, int) or exact_bytes(one) == exact_bytes(other) is not None
-
-
-def exact_bytes(value: object) -> bytes | None:
-    """None if it holds anything but plain data."""
-    try:
-        return marshal.dumps(value, 2)  # type: ignore[arg-type]  # Later versions show sharing.
-    except ValueError:
-        return None
-
-
-def copied(value: T) -> T:
-    """For code that may change what it is given, as some versions of transformers do."""
-    return marshal.loads(data) if (data := exact_bytes(value)) else deepcopy(value)
 
 
 def same_items(one: Sequence[object], other: Sequence[object]) -> int:

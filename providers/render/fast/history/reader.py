@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.exceptions import VLLMClientError
 
-from .....core.errors import RequestError
+from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
 from .....core.json_text import (
     check_message_count,
@@ -23,7 +23,7 @@ from .....core.requests import Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
 from ....upstream.forms import Form, Message, forms_for
-from ...memory.compare import exact_bytes
+from ...memory.plain_data import exact_bytes
 from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
@@ -67,10 +67,14 @@ class HistoryReader:
             return None
         try:
             read = self._read_small(request, run) or self._read_resuming(request, run)
-        except (RequestError, ValidationError, VLLMClientError):
-            return None  # This error might count only the new messages.
+        except (RequestError, ValidationError, VLLMClientError) as error:
+            if _is_about_the_message_count(error):
+                raise
+            return None  # Any other error might count only the new messages.
         if not (read and read.messages):
             return None
+        if self._tokenizer_reads_urls and (read.may_wait or request.attachments):
+            raise StepAside("download")
         split = read.split
         key = request.api, request.model, request.payload, read.settings_key, split.tools
         settled, payload = self._settings.find(key, run) or await self._settings.learn(
@@ -92,8 +96,6 @@ class HistoryReader:
             return None
         messages = self._forms["chat"].validate(sent)
         may_wait = not all(map(_is_plain, messages)) and needs_fetching({"input": sent}, run.media)
-        if may_wait and self._tokenizer_reads_urls:
-            raise StepAside("download")
         split = Split(text, 0, [], settings=text)
         return _Conversation(split, ("small", exact_bytes(body)), messages, 0, may_wait, NO_TRAIL)
 
@@ -106,8 +108,6 @@ class HistoryReader:
         may_wait = any(map(_may_wait, items))
         for item in () if is_json else filter(_attachments_of, items):
             request.attachments.update(item.attachments)
-        if self._tokenizer_reads_urls and (may_wait or request.attachments):
-            raise StepAside("download")
         form.check_last(items[-1].message)
         trail = self._items.begin_trail(match, items)
         messages = self._converter.as_chat(form, list(map(_message_of, items)), split.system, trail)
@@ -159,3 +159,9 @@ class HistoryReader:
                 may_wait = needs_fetching({"input": [value]}, run.media)
             items.append(Item(match.keys[index], message, weight, part_count, may_wait, files))
         return items
+
+
+def _is_about_the_message_count(error: Exception) -> bool:
+    if not isinstance(error, RequestError):
+        return False
+    return (error.reason, error.field) == (Reason.LIMIT_EXCEEDED, "messages")

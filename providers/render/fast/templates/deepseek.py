@@ -10,8 +10,8 @@ from .....core.requests import Json
 from ....upstream.conversation import Conversation
 from ....upstream.deepseek import BOS, Encoding, Position, encoding_for
 from ....upstream.paused_call import PromptSpec
-from ...memory.compare import exact_bytes
 from ...memory.memo import Memo
+from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed
 
 _CLIENTS_ROLES = ("user", "developer", "tool")

@@ -19,9 +19,12 @@ from .resumable import LoopRuns, ResumableTemplate, weight_of
 _TURN_BYTES = 200  # transformers may give the template a copy of a turn.
 
 
-class _Rendered(msgspec.Struct):
+class _Prepared(msgspec.Struct):
     params: ChatParams | None
     call: TemplateCall
+
+
+class _Rendered(_Prepared):
     seen: list[Json]
     """The call's turns, as the template saw them."""
     loops: LoopRuns
@@ -30,7 +33,7 @@ class _Rendered(msgspec.Struct):
 class JinjaTemplate:
     def __init__(self, online: OnlineRenderer) -> None:
         self._calls = TemplateCalls(online.renderer)
-        self._last_small: _Rendered | None = None
+        self._last_small: _Prepared | None = None
         sources = filter(None, set(chat_templates(online)))
         try:
             self._templates = {source: ResumableTemplate(source) for source in sources}
@@ -52,7 +55,7 @@ class JinjaTemplate:
         if parsed.trail is NO_TRAIL or not parsed.messages:
             text = template.render_once(call.variables | {"messages": as_template_sees(call.turns)})
             if parsed.messages:
-                self._last_small = _Rendered(params, call, [], {})
+                self._last_small = _Prepared(params, call)
             return conversation.as_prompt([text] if parsed.messages else text)
         seen, loops = [], {}
         if last and last.call.source == call.source:

@@ -13,8 +13,8 @@ from ....upstream.conversation import Conversation
 from ....upstream.forms import Message
 from ....upstream.mistral import MistralCalls
 from ....upstream.paused_call import PromptSpec
-from ...memory.compare import exact_bytes
 from ...memory.memo import Memo
+from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed
 
 

@@ -18,7 +18,8 @@ from jinja2.utils import Namespace
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
 from ....upstream.jinja import namespace_values
-from ...memory.compare import exact_bytes, same, same_items
+from ...memory.compare import same, same_items
+from ...memory.plain_data import exact_bytes
 from .loops import Loop, Plan
 
 _CHECKPOINTS = 6
