@@ -47,6 +47,7 @@ async def main(names: list[str]) -> None:
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
+    from tokenside.sidecar.decode import copy_body
     from tokenside.sidecar.handlers import Handlers
 
     model, source = Model(settings, lambda _: None), Conversations()
@@ -65,7 +66,9 @@ async def main(names: list[str]) -> None:
                 profiler.enable()
             for kind, body in jobs:
                 run = Run(paths, RequestMedia(settings.limits))
-                await handlers.answer(Work(0, kind, paths, "profile"), body, run)
+                await handlers.answer(
+                    Work(0, kind, paths, "profile"), copy_body(kind, memoryview(body)), run
+                )
                 for _, error in run.faults:
                     raise error
             if profiler:

@@ -37,7 +37,7 @@ _PASSING_FAILURES = (Reason.MEDIA_FETCH_FAILED, Reason.OVERLOADED, Reason.BODY_T
 @dataclass(frozen=True, slots=True)
 class Answered:
     job: Work
-    body: bytes
+    body: decode.Body
     media: RequestMedia
     """With the files that were downloaded for the answer."""
     outcome: bytes | Reason
@@ -69,7 +69,7 @@ class Auditor:
                 reply = await self._handlers.answer(job, answered.body, Run(paths, answered.media))
             except RequestError as error:
                 return _comparable(job.kind, error.reason)
-            return _comparable(job.kind, reply)
+            return _comparable(job.kind, b"".join(reply))
 
         def may_differ() -> bool:
             # A uuid's answer depends on what each path has seen under it before. Damage that only
@@ -85,7 +85,7 @@ class Auditor:
             return False
         try:
             if job.kind is Kind.GRPC_BATCH:
-                item = pb.RenderBatchRequest.FromString(answered.body).items[0]
+                item = pb.RenderBatchRequest.FromString(answered.body.message).items[0]
                 request = decode.from_batch_item(item, limits)
             else:
                 request = decode.from_call(job, answered.body, limits)
@@ -100,12 +100,12 @@ def _one_request(answered: Answered) -> Answered:
         return answered
     if not (isinstance(answered.outcome, bytes) and answered.outcome):
         raise _CannotTell  # It was empty, or refused as a whole: nothing was rendered.
-    batch = pb.RenderBatchRequest.FromString(answered.body)
+    batch = pb.RenderBatchRequest.FromString(answered.body.message)
     index = audited_item(answered.job, batch)
     result = pb.RenderBatchResponse.FromString(answered.outcome).results[index]
     return replace(
         answered,
-        body=pb.RenderBatchRequest(items=[batch.items[index]]).SerializeToString(),
+        body=decode.Body(pb.RenderBatchRequest(items=[batch.items[index]]).SerializeToString()),
         outcome=pb.RenderBatchResponse(results=[result]).SerializeToString(),
     )
 

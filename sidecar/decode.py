@@ -3,13 +3,15 @@
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import RequestError
 from ..core.requests import Api, BlockHashing, Payload, RenderRequest
 from ..core.settings import Limits
 from ..serving.messages import parse
-from . import typed
+from . import typed, wire
 from .frames import Kind, Work
 
 HTTP_APIS: dict[Kind, Api] = {
@@ -31,16 +33,45 @@ _PAYLOADS: dict[int, Payload] = {
     pb.MEDIA_PAYLOAD_TENSORS: "tensors",
     pb.MEDIA_PAYLOAD_SOURCE: "source",
 }
+_JSON_AND_OPTIONS_FIELDS = {
+    kind: (
+        message.ANTHROPIC_JSON_FIELD_NUMBER
+        if api == "messages"
+        else message.OPENAI_JSON_FIELD_NUMBER,
+        message.OPTIONS_FIELD_NUMBER,
+    )
+    for kind, (api, message) in _GRPC_REQUESTS.items()
+}
+_SMALLEST_TO_CUT_BYTES = 16 << 10
 
 
-def from_call(job: Work, body: bytes, limits: Limits) -> RenderRequest:
+class Body(msgspec.Struct, gc=False):
+    """A job's bytes."""
+
+    message: bytes = b""
+    """A gRPC call's."""
+    json: bytes = b""
+    """An HTTP call's, or what was cut out of a large `message`."""
+
+
+def copy_body(kind: Kind, frame: memoryview) -> Body:
+    """The only copy that is made of a large request's JSON."""
+    if kind in HTTP_APIS:
+        return Body(json=bytes(frame))
+    fields = _JSON_AND_OPTIONS_FIELDS.get(kind) if len(frame) >= _SMALLEST_TO_CUT_BYTES else None
+    if fields and (parts := wire.cut_out(frame, *fields)) and parts[0]:
+        return Body(parts[1], bytes(parts[0]))
+    return Body(bytes(frame))
+
+
+def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
     if job.kind in HTTP_APIS:
         request = RenderRequest(
-            HTTP_APIS[job.kind], body, want_generation=True, want_ids_as_json=True
+            HTTP_APIS[job.kind], body.json, want_generation=True, want_ids_as_json=True
         )
     else:
         api, message_type = _GRPC_REQUESTS[job.kind]
-        request = _from_message(api, parse(message_type, body), limits)
+        request = _from_message(api, parse(message_type, body.message), limits, body.json)
     request.request_id = job.call_id if job.id_is_given else None
     return request
 
@@ -51,9 +82,9 @@ def from_batch_item(item: pb.BatchItem, limits: Limits) -> RenderRequest:
     return _from_message(api, getattr(item, api), limits)  # The fields have the APIs' names.
 
 
-def _from_message(api: Api, message: Any, limits: Limits) -> RenderRequest:
+def _from_message(api: Api, message: Any, limits: Limits, json: bytes = b"") -> RenderRequest:
     request = RenderRequest(
-        api, message.anthropic_json if api == "messages" else message.openai_json
+        api, json or (message.anthropic_json if api == "messages" else message.openai_json)
     )
     if not request.body and api in ("chat", "completion"):
         match message.WhichOneof("request"):

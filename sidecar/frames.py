@@ -4,7 +4,7 @@ import asyncio
 import mmap
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, Generic, TypeVar, cast
 
@@ -119,10 +119,11 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
         self,
         heads: Any,
         shared_fd: int,
-        received: Callable[[Incoming, bytes], None],
+        received: Callable[[Incoming, memoryview], None],
         lost: Callable[[], None],
     ) -> None:
-        self._shared = mmap.mmap(shared_fd, _SHARED_BYTES)
+        """`received` must copy what it needs of a body: the next one takes its place."""
+        self._shared = memoryview(mmap.mmap(shared_fd, _SHARED_BYTES))
         os.close(shared_fd)
         self._decode = msgspec.msgpack.Decoder(heads).decode
         self._received, self._lost = received, lost
@@ -135,16 +136,20 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
     def connection_lost(self, exc: Exception | None) -> None:
         self._lost()
 
-    def send(self, head: ToWorker | ToFront, body: bytes = b"", may_share: bool = False) -> None:
-        """`may_share` says that nothing in the shared memory is still to be read."""
+    def send(
+        self, head: ToWorker | ToFront, body: Sequence[bytes] = (), may_share: bool = False
+    ) -> None:
+        """`body` is in pieces. `may_share` says that the shared memory holds nothing unread."""
         if self.transport.is_closing():
             return
-        data = _encode(head)
-        if may_share and _SMALLEST_SHARED_BYTES <= len(body) <= _SHARED_BYTES:
-            self._shared[: len(body)] = body
-            self.transport.write(_SIZES.pack(len(data), len(body), True) + data)
+        data, size = _encode(head), sum(map(len, body))
+        if may_share and _SMALLEST_SHARED_BYTES <= size <= _SHARED_BYTES:
+            end = 0
+            for piece in body:
+                self._shared[end : (end := end + len(piece))] = piece
+            self.transport.write(_SIZES.pack(len(data), size, True) + data)
         else:
-            self.transport.writelines((_SIZES.pack(len(data), len(body), False) + data, body))
+            self.transport.writelines((_SIZES.pack(len(data), size, False) + data, b"".join(body)))
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[self._filled :]
@@ -161,7 +166,7 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
                 break
             head = self._decode(buffer[start + _SIZES.size : body])
             start = end
-            self._received(head, self._shared[:body_size] if is_shared else bytes(buffer[body:end]))
+            self._received(head, self._shared[:body_size] if is_shared else buffer[body:end])
         if start or needed > len(buffer):
             large = needed > _BUFFER_BYTES
             self._buffer = memoryview(bytearray(needed)) if large else self._usual_buffer

@@ -6,6 +6,7 @@ import logging
 
 from ..core.errors import Reason, RequestError
 from ..core.fast_paths import FAST_PATHS, with_dependents
+from ..core.heap import settle_heap
 from ..core.results import ModelInfo
 from ..core.settings import QueueSettings, RenderSettings
 from ..serving.calls import Call
@@ -37,6 +38,7 @@ class Front:
             reason = self.info.paths_off.get(path)
             log.info("Fast path %s is %s", path, f"off: {reason}" if reason else "on")
         await self._pool.start()
+        settle_heap()
 
     async def watch(self) -> None:
         watchers = [

@@ -16,7 +16,7 @@ from ..providers.render.model import Model
 from ..providers.render.run import Run
 from ..providers.upstream.serving import REPLIES_HAVE_MASKS
 from ..serving.messages import parse
-from . import decode, replies
+from . import decode, replies, wire
 from .frames import Kind, Work
 
 if TYPE_CHECKING:
@@ -34,23 +34,25 @@ class Handlers:
             **asdict(model.info.fingerprint)
         ).SerializeToString()
 
-    async def answer(self, job: Work, body: bytes, run: Run) -> bytes:
-        """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
+    async def answer(self, job: Work, body: decode.Body, run: Run) -> list[bytes]:
+        """In pieces. Raises `RequestError` for a refusal, and anything else for its own fault."""
         match job.kind:
             case Kind.GRPC_TOKENIZE:
-                return await self._tokenize(parse(pb.TokenizeRequest, body), run)
+                return await self._tokenize(parse(pb.TokenizeRequest, body.message), run)
             case Kind.GRPC_DETOKENIZE:
-                return await self._detokenize(parse(pb.DetokenizeRequest, body))
+                return [await self._detokenize(parse(pb.DetokenizeRequest, body.message))]
             case Kind.GRPC_BATCH:
-                return await self._batch(job, parse(pb.RenderBatchRequest, body), run)
+                return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
         request = decode.from_call(job, body, self._limits)
         results = await self._model.pipeline.render(request, run)
         if job.kind in decode.HTTP_APIS:
             bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
-            return b"[%s]" % b",".join(bodies) if request.api == "completion" else bodies[0]
-        return b"".join(self._prompts(results))
+            if request.api != "completion":
+                return bodies[0]
+            return [b"[", b",".join(map(b"".join, bodies)), b"]"]
+        return self._prompts(results)
 
-    async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> bytes:
+    async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> list[bytes]:
         if len(batch.items) > self._limits.max_batch:
             raise RequestError(
                 f"items has {len(batch.items)} entries, and the limit is {self._limits.max_batch}. "
@@ -75,13 +77,13 @@ class Handlers:
             except Exception as error:
                 outcome = [_failure(internal_error(error, job.call_id))]
             size += sum(map(len, outcome))
-            reply += replies.field(_FIRST_FIELD, *outcome)
-        return b"".join(reply)
+            reply += wire.field(_FIRST_FIELD, *outcome)
+        return reply
 
     def _prompts(self, results: list[Rendered]) -> list[bytes]:
         pieces = []
         for result in results:
-            pieces += replies.field(_FIRST_FIELD, *replies.as_prompt(result, self._fingerprint))
+            pieces += wire.field(_FIRST_FIELD, *replies.as_prompt(result, self._fingerprint))
         return pieces
 
     def _codec(self) -> "TextCodec":
@@ -89,10 +91,10 @@ class Handlers:
             raise unavailable("Tokenize and Detokenize")
         return self._model.codec
 
-    async def _tokenize(self, request: pb.TokenizeRequest, run: Run) -> bytes:
+    async def _tokenize(self, request: pb.TokenizeRequest, run: Run) -> list[bytes]:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         ids = await self._codec().tokenize(request.model, request.text, special, run)
-        return b"".join(replies.field(_FIRST_FIELD, ids))
+        return wire.field(_FIRST_FIELD, ids)
 
     async def _detokenize(self, request: pb.DetokenizeRequest) -> bytes:
         codec, ids = self._codec(), request.token_ids[:]

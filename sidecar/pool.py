@@ -43,7 +43,7 @@ class _Worker:
         job.work.may_share = not self.jobs
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
-        self.channel.send(job.work, job.body, job.work.may_share)
+        self.channel.send(job.work, (job.body,), job.work.may_share)
 
 
 class Pool:
@@ -131,7 +131,7 @@ class Pool:
                 self._slots.popitem(last=False)
         return worker
 
-    def _received(self, worker: _Worker, head: ToFront, body: bytes) -> None:
+    def _received(self, worker: _Worker, head: ToFront, body: memoryview) -> None:
         if isinstance(head, Warm):
             worker.pid, self._failed_starts = head.id, 0
         elif (job := worker.jobs.get(head.id)) is None:
@@ -147,7 +147,7 @@ class Pool:
             worker.since = now
             if not job.result.done():
                 job.answered_by = worker.pid
-                job.result.set_result((head, body))
+                job.result.set_result((head, bytes(body)))
         self._dispatch()
 
     def _set_waiting(self, worker: _Worker, job: Job, waiting: bool) -> None:

@@ -10,6 +10,7 @@ from tokenside.v1 import prompt_pb2
 from ..core.json_text import write
 from ..core.requests import Json
 from ..core.results import Digests, Features, Rendered, in_prompt_order
+from .wire import field, field_head
 
 _IDS = prompt_pb2.RenderedPrompt.TOKEN_IDS_FIELD_NUMBER
 _FINGERPRINT = prompt_pb2.RenderedPrompt.FINGERPRINT_FIELD_NUMBER
@@ -18,12 +19,13 @@ _DIGESTS = prompt_pb2.BlockHashes.DIGESTS_FIELD_NUMBER
 _LOW_BITS = prompt_pb2.BlockHashes.LOW_BITS_FIELD_NUMBER
 
 
-def as_json(result: Rendered, with_masks: bool) -> bytes:
-    assert result.generation is not None
+def as_json(result: Rendered, with_masks: bool) -> list[bytes]:
+    """In pieces."""
+    assert result.generation is not None and result.ids_as_json
     features = result.features
     media = _without_masks(features) if features and not with_masks else features
-    ids = result.ids_as_json
-    return b'{"token_ids":%s,%s' % (ids, write({"features": media} | result.generation)[1:])
+    rest = write({"features": media} | result.generation)
+    return [b'{"token_ids":', result.ids_as_json, b",", rest[1:]]
 
 
 def _without_masks(features: Features) -> Json:
@@ -34,19 +36,6 @@ def _without_masks(features: Features) -> Json:
     return {**features, "mm_placeholders": spans}
 
 
-def field(number: int, *content: bytes) -> list[bytes]:
-    """The wire form of a message, a string or a packed list. Long content is not copied."""
-    return [_head(number, sum(map(len, content))), *content]
-
-
-def _head(number: int, size: int) -> bytes:
-    head = [number << 3 | 2]  # One byte, for numbers under 16.
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes((*head, size))
-
-
 @lru_cache(maxsize=64)
 def _identity(fingerprint: bytes, model: str | None, cache_salt: str | None) -> bytes:
     named = prompt_pb2.RenderedPrompt(model=model or "", cache_salt=cache_salt or "")
@@ -55,7 +44,7 @@ def _identity(fingerprint: bytes, model: str | None, cache_salt: str | None) -> 
 
 def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
     """A `RenderedPrompt`'s wire form, in pieces. Its IDs are already in that form."""
-    pieces = [_head(_IDS, len(result.token_ids)), result.token_ids]
+    pieces = [field_head(_IDS, len(result.token_ids)), result.token_ids]
     if result.block_hashes is not None:
         pieces += field(_BLOCK_HASHES, *_block_hashes(result.block_hashes))
     pieces.append(_identity(fingerprint, result.model, result.cache_salt))
@@ -80,7 +69,7 @@ def _block_hashes(digests: Digests) -> list[bytes]:
     if not digests:
         return []
     rows = np.frombuffer(digests.data, np.uint8).reshape(-1, digests.size)
-    head = np.frombuffer(_head(_DIGESTS, digests.size), np.uint8)
+    head = np.frombuffer(field_head(_DIGESTS, digests.size), np.uint8)
     listed = np.empty((len(rows), len(head) + digests.size), np.uint8)
     listed[:, : len(head)], listed[:, len(head) :] = head, rows
     low_bits = np.ascontiguousarray(rows[:, -8:]).view(">u8").astype("<u8")

@@ -1,7 +1,6 @@
 """A worker process: renders the jobs that the front sends, one at a time unless one is waiting."""
 
 import asyncio
-import gc
 import os
 import signal
 import socket
@@ -14,17 +13,17 @@ import uvloop
 
 from ..core.errors import RequestError
 from ..core.faults import internal_error, log_fault
-from ..core.heap import keep_freed_memory, release_freed_memory
+from ..core.heap import keep_freed_memory, settle_heap
 from ..providers.media.connector import RequestMedia
 from ..providers.render.model import Model
 from ..providers.render.run import Run
 from ..providers.render.start_up import warm_up
 from .audit import Answered, Auditor
+from .decode import Body, copy_body
 from .frames import Channel, Done, Failure, Kind, ToWorker, Waiting, Warm, Work
 from .handlers import Handlers
 
 _WARM_UP_SECONDS = 300
-_OBJECTS_BETWEEN_COLLECTIONS = 5000  # At the default, remembered messages are walked too often.
 
 
 def work(model: Model, front: socket.socket, shared_fd: int) -> None:
@@ -48,27 +47,24 @@ class _Worker:
         signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
         await warm_up(self._model)
         signal.alarm(0)
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-        release_freed_memory()
+        settle_heap()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
         self._channel.send(Warm(os.getpid()))
         await self._closed.wait()
 
-    def _received(self, head: ToWorker, body: bytes) -> None:
+    def _received(self, head: ToWorker, frame: memoryview) -> None:
         if isinstance(head, Work):
-            waits = _Waits(self._channel, head.id)
+            body, waits = copy_body(head.kind, frame), _Waits(self._channel, head.id)
             self._tasks[head.id] = asyncio.create_task(self._do(head, body, waits)), waits
         elif head.id in self._tasks:
             task, waits = self._tasks[head.id]
             if waits.count:  # Otherwise one of vLLM's threads would go on with it, unwatched.
                 task.cancel()
 
-    async def _do(self, job: Work, body: bytes, waits: "_Waits") -> None:
+    async def _do(self, job: Work, body: Body, waits: "_Waits") -> None:
         start = perf_counter()
         run = Run(job.paths, RequestMedia(self._model.settings.limits, waits))
-        done, reply = Done(job.id, run.report), b""
+        done, reply = Done(job.id, run.report), list[bytes]()
         try:
             if job.kind is Kind.AUDIT:
                 await self._audit(done, job, waits)
@@ -82,12 +78,12 @@ class _Worker:
             done.failure = Failure.of(internal_error(error, job.call_id))
         seconds = run.report.seconds["worker"] = perf_counter() - start
         if job.keep_for_audit:
-            outcome = done.failure.reason if done.failure else reply
+            outcome = done.failure.reason if done.failure else b"".join(reply)
             self._kept = Answered(job, body, run.media, outcome, time() - seconds)
         del self._tasks[job.id]
         self._channel.send(done, reply, job.may_share)
 
-    async def _answer(self, job: Work, body: bytes, run: Run) -> bytes:
+    async def _answer(self, job: Work, body: Body, run: Run) -> list[bytes]:
         reply = await self._handlers.answer(job, body, run)
         for path, error in run.faults:
             run.stepped_aside(path, "error")

@@ -130,12 +130,12 @@ def test_frames_survive_any_cutting(sizes, step):
 
     wire, received = Wire(), []
     channel = Channel(
-        ToWorker, shared_memory(), lambda h, body: received.append((h.id, body)), None
+        ToWorker, shared_memory(), lambda h, body: received.append((h.id, bytes(body))), None
     )
     channel.connection_made(wire)
     sent = [(number, bytes([number]) * size) for number, size in enumerate(sizes)]
     for number, body in sent:
-        channel.send(Cancel(number), body, may_share=number == 0)
+        channel.send(Cancel(number), [body[:9], body[9:]], may_share=number == 0)
     while wire:
         buffer = channel.get_buffer(-1)
         size = min(step, len(buffer), len(wire))
