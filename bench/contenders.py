@@ -58,9 +58,6 @@ def encoded(body: dict) -> bytes:
 
 
 class Contender:
-    remembers = True
-    """Whether a request's cost may depend on the earlier ones."""
-
     def __init__(self, server: Process) -> None:
         self.server = server
         self._connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
@@ -100,10 +97,6 @@ class Contender:
         return [data]
 
 
-class Forgetful(Contender):
-    remembers = False
-
-
 class PlainChatOnly(Contender):
     def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
         return [partial(self._post, "chat", encoded(chat)) for chat in chats]
@@ -134,7 +127,7 @@ def _listening(command: list[Any], env: dict[str, str]) -> Process:
 
 def stock(model: str) -> Contender:
     command = [BIN / "vllm", "launch", "render", folder(model), *python_flags(model)]
-    return Forgetful(_listening([*command, "--disable-uvicorn-access-log"], STOCK_ENV))
+    return Contender(_listening([*command, "--disable-uvicorn-access-log"], STOCK_ENV))
 
 
 def rust(model: str) -> Contender | None:

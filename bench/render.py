@@ -16,9 +16,8 @@ from .conversations import Conversations
 from .report import print_report
 from .workloads import MODELS, WORKLOADS, Workload
 
-_ROUNDS = 4  # The servers take turns, so that a slow minute of the machine falls on all alike.
+_ROUNDS = 8  # The servers take turns, so that a slow minute of the machine falls on all alike.
 _WARM_UP_REQUESTS = 12
-_STOCK_TAKES_ONE_IN = 5
 _FOOTPRINTS = {
     "qwen2.5": ("short", "agent", "document"),
     "qwen2.5-vl": ("new_image", "odd_image", "image_chat"),
@@ -39,8 +38,8 @@ def measure(
     size = -(-len(chats) // _ROUNDS)
     for first in range(0, len(chats), size):
         for name, server in servers.items():
-            step = _STOCK_TAKES_ONE_IN if workload.is_slow_on_stock and not server.remembers else 1
-            numbers = range(len(chats))[first : first + size : step]
+            step = workload.stock_takes_one_in if name == STOCK else 1
+            numbers = range(len(chats))[first + step // 2 : first + size : step]
             calls, replies = server.calls(workload, [chats[number] for number in numbers]), []
             server.connect()
             before = sum(server.cpu())

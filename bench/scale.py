@@ -32,7 +32,7 @@ def growth(sidecar: Sidecar) -> None:
         for _ in range(5):
             body = json.dumps(chat(corpus.take(_DOCUMENT_CHARS * factor))).encode()
             start = time.perf_counter()
-            tokens = len(server.send(body).token_ids)
+            tokens = len(sidecar.client.chat(body).token_ids)
             times.append((time.perf_counter() - start) * 1e3)
         cpu = (sum(server.cpu()) - before) / len(times) * 1e3
         peak = sum(_status_mb(pid, "VmHWM") for pid in pids) - idle

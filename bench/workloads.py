@@ -1,7 +1,7 @@
 """What `make bench` measures: which conversations, on which model, and in which form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .forms import as_anthropic, as_responses, for_mistral
 
@@ -30,10 +30,8 @@ class Workload:
     transport: str = "json"
     """Or "typed", "batch" or "http"."""
     block_size: int = 0
-
-    @property
-    def is_slow_on_stock(self) -> bool:
-        return self.size >= 160 and self.conversations != "short"
+    stock_takes_one_in: int = 1
+    """Where it is slow, and earlier requests do not change what one costs it."""
 
 
 MODELS = {
@@ -47,28 +45,29 @@ MODELS = {
     "mistral": Model("mistral", ("--tokenizer-mode", "mistral"), None),
     "qwen2.5-vl": Model("hermes"),
 }
+_AGENT = Workload("agent", 480, stock_takes_one_in=15)
 WORKLOADS = {
     "short": Workload("short", 1920),
     "short_http": Workload("short", 1920, transport="http"),
     "short_batched": Workload("short", 2048, transport="batch"),
-    "document": Workload("document", 60),
-    "agent": Workload("agent", 160),
-    "agent_typed": Workload("agent", 160, transport="typed"),
-    "agent_http": Workload("agent", 160, transport="http"),
-    "agent_anthropic": Workload("agent", 160, api="messages", rewrite=as_anthropic),
-    "agent_responses": Workload("agent", 160, api="responses", rewrite=as_responses),
-    "agent_hashes": Workload("agent", 160, block_size=16),
-    "agent_unseen": Workload("unseen_agent", 40),
-    "agent_fourth_turns": Workload("every_fourth_turn", 40),
-    "agent_late_edit": Workload("edited_agent", 160),
-    "agent_first_line": Workload("agent_with_a_clock", 160),
-    "long_agent": Workload("long_agent", 320, "qwen2.5-1m"),
-    "agent_qwen3.6": Workload("agent", 160, "qwen3.6"),
-    "agent_glm5": Workload("agent", 160, "glm5"),
-    "agent_gemma4": Workload("agent", 160, "gemma4"),
-    "agent_deepseek": Workload("agent", 160, "deepseek-v4"),
-    "agent_gpt_oss": Workload("agent", 160, "gpt-oss"),
-    "agent_mistral": Workload("agent", 160, "mistral", rewrite=for_mistral),
+    "document": Workload("document", 120, stock_takes_one_in=3),
+    "agent": _AGENT,
+    "agent_typed": replace(_AGENT, transport="typed"),
+    "agent_http": replace(_AGENT, transport="http"),
+    "agent_anthropic": replace(_AGENT, api="messages", rewrite=as_anthropic),
+    "agent_responses": replace(_AGENT, api="responses", rewrite=as_responses),
+    "agent_hashes": replace(_AGENT, block_size=16),
+    "agent_unseen": Workload("unseen_agent", 60, stock_takes_one_in=3),
+    "agent_fourth_turns": Workload("every_fourth_turn", 120, stock_takes_one_in=5),
+    "agent_late_edit": replace(_AGENT, conversations="edited_agent"),
+    "agent_first_line": replace(_AGENT, conversations="agent_with_a_clock"),
+    "long_agent": Workload("long_agent", 320, "qwen2.5-1m", stock_takes_one_in=10),
+    "agent_qwen3.6": replace(_AGENT, model="qwen3.6"),
+    "agent_glm5": replace(_AGENT, model="glm5"),
+    "agent_gemma4": replace(_AGENT, model="gemma4"),
+    "agent_deepseek": replace(_AGENT, model="deepseek-v4"),
+    "agent_gpt_oss": replace(_AGENT, model="gpt-oss"),
+    "agent_mistral": replace(_AGENT, model="mistral", rewrite=for_mistral),
     "new_image": Workload("new_image", 40, "qwen2.5-vl"),
     "odd_image": Workload("odd_image", 40, "qwen2.5-vl"),
     "image_chat": Workload("image_chat", 40, "qwen2.5-vl"),
