@@ -32,7 +32,10 @@ demo: $(READY) ## Start the sidecar, and render a chat and an image over gRPC
 	$(BIN)/python examples/demo.py
 
 test: $(READY) ## Run the tests of the sidecar (VLLM=0.34.0 chooses another vLLM)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not engine" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not engine and not families" $(ARGS)
+
+test-families: $(READY) ## Repeat the comparisons with stock vLLM on more model families
+	$(BIN)/pytest -n 2 --dist loadgroup -m families $(ARGS)
 
 test-exact: $(READY) ## Run only the comparisons of text and images with stock vLLM
 	$(BIN)/pytest -n 2 --dist loadgroup tests/test_exact_*.py tests/test_versions.py $(ARGS)
@@ -65,7 +68,7 @@ lint: $(READY) ## Run ruff, mypy and buf
 	@ln -s $(addprefix ../../../,$(PACKAGES) proto/tokenside/v1) .cache/mypy-view/tokenside
 	$(BIN)/mypy
 
-check: lint test test-engine ## Run lint and all the tests
+check: lint test test-families test-engine ## Run lint and all the tests
 
 PROTO_OUT := proto
 proto: $(READY) ## Regenerate the Python code of proto/
@@ -86,4 +89,4 @@ lock: | $(UV) ## Pin one vLLM version's dependencies again after a change to pyp
 
 -include ship.mk
 
-.PHONY: help setup demo test test-exact test-engine bench load bench-engine soak scale lint check proto lock
+.PHONY: help setup demo test test-families test-exact test-engine bench load bench-engine soak scale lint check proto lock

@@ -1,12 +1,11 @@
 """What all the clients share: the channel, the key, and one kind of error."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from contextlib import contextmanager
+from typing import Any, Self, cast
 
 import grpc
-from google.rpc import error_details_pb2
-from grpc_status import rpc_status
+from google.rpc import error_details_pb2, status_pb2
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # One image's tensors can be 48 MB.
@@ -23,10 +22,11 @@ class CallError(Exception):
         self.code: grpc.StatusCode = error.code()
         self.message: str = error.details() or ""
         info = error_details_pb2.ErrorInfo()
-        with suppress(ValueError):  # A proxy has changed the code or the message.
-            status = rpc_status.from_call(error)
-            for detail in status.details if status else ():
-                detail.Unpack(info)
+        # Not with grpcio-status, which drops the details if a proxy has changed the message.
+        for key, value in cast(Any, error.trailing_metadata()) or ():
+            if key == "grpc-status-details-bin":
+                for detail in status_pb2.Status.FromString(value).details:
+                    detail.Unpack(info)
         self.reason: str = info.reason
         self.field: str = info.metadata.get("field", "")
         super().__init__(f"{self.code.name}: {self.message}")

@@ -73,13 +73,16 @@ class Parent:
 
     def _check(self, model: "Model") -> dict[str, str]:
         from ..providers.render.start_up import check_fast_paths
+        from .typed_samples import typed_checks
+
+        def check() -> None:
+            off = asyncio.run(check_fast_paths(model, typed_checks(model.settings.limits)))
+            writer.sendall(control.encode(off))
 
         reader, writer = socket.socketpair()
         with reader:
             with writer:
-                pid = self._fork(
-                    lambda: writer.sendall(control.encode(asyncio.run(check_fast_paths(model))))
-                )
+                pid = self._fork(check)
             verdict = reader.makefile("rb").read()
         os.waitpid(pid, 0)
         if not verdict:

@@ -4,11 +4,19 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from .support.folders import ROOT
 
+OWN_ENCODERS = [
+    pytest.param(name, marks=pytest.mark.families) for name in ("deepseek-v4", "gpt-oss", "mistral")
+]
 
-def test_full_caches_hold_no_more_than_their_budget_and_not_far_less():
-    command = [sys.executable, "-m", "tests.support.charges"]
+
+@pytest.mark.parametrize("setup", ["qwen3", *OWN_ENCODERS])
+def test_full_caches_hold_no_more_than_their_budget_and_not_far_less(setup):
+    command = [sys.executable, "-m", "tests.support.charges", setup]
     shares = json.loads(subprocess.check_output(command, cwd=ROOT, timeout=300).splitlines()[-1])
-    assert len(shares) == 5
+    assert 0 < shares.pop("new settings") < 1
+    assert len(shares) >= 5
     assert {kind: share for kind, share in shares.items() if not 0.35 < share < 1} == {}

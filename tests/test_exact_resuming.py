@@ -8,13 +8,13 @@ import pytest
 from bench.forms import as_anthropic, as_responses
 from tokenside.client import RenderClient
 
-from .support import engine_hashes
+from .support import engine_hashes, folders
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.conversations import Conversations
 from .support.pair import ROUTES, on
 from .support.typed import to_typed
 
-FAMILIES = ("qwen2.5", "qwen3", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")
+FAMILIES = ("qwen2.5", "qwen3", "qwen3.6", "glm5", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")
 _TRAITS = {
     "mistral": {"text_beside_calls": False, "reasoning": False},
     "llama3.1": {"parallel_calls": False},
@@ -52,6 +52,21 @@ def agent(number, steps, **fields):
         call = calls(json.dumps({"step": step}))
         messages += call, result(0, f"{number} {step} {words[3000 + step * 500 :][:500]}")
     return chat(*messages, tools=[tool()], **fields)
+
+
+@on(*FAMILIES)
+def test_every_fast_path_for_text_is_on(pair):
+    wanted = {"inline", "reply", "template", "history", "block_hashes"}
+    assert pair.paths_on - {"tokenizer"} == wanted
+    assert "tokenizer" in pair.paths_on or pair.name == "mistral"
+
+
+@on(*FAMILIES)
+def test_responses_with_one_text_for_input(pair):
+    for text_ in ("Hi", 'A "quote"\n' + prose()[:9000]):
+        body = {"model": pair.served_name, "request_id": "a", "input": text_}
+        for more in ({}, {"instructions": "Be brief."}):
+            pair.renders(more | body, api="responses")
 
 
 @on(*FAMILIES)
@@ -101,6 +116,7 @@ def test_a_turn_costs_what_is_new_in_it(pair, form):
     counts = lookups(pair, lambda: send(9))
     assert counts["messages"][1] == (3 if form == "messages" else 2)  # One has lost its cache mark.
     assert counts["settings"] == (1, 0)
+    assert counts["template"][0] > counts["template"][1]
     if pair.name not in ("mistral", "gpt-oss"):  # Their encoders give IDs, and no text.
         hits, misses = counts["segments"]
         assert misses <= 4 < hits
@@ -230,3 +246,15 @@ def test_images_in_the_first_and_the_last_turn(pair):
     body = chat(showing(1), {"role": "assistant", "content": "So."}, showing(2), mm_payload="none")
     pair.renders(body)
     assert lookups(pair, lambda: pair.client.chat(body))["messages"] == (3, 0)
+
+
+def test_the_parser_that_adjusts_a_mistral_request_has_no_special_tokens_to_compile():
+    from vllm.tokenizers.mistral import MistralTokenizer
+    from vllm.utils.mistral import is_mistral_tokenizer
+
+    from tokenside.providers.upstream.mistral_parser import without_special_tokens
+
+    tokenizer = MistralTokenizer.from_pretrained(folders.model("mistral"))
+    twin = without_special_tokens(tokenizer)
+    assert (len(tokenizer.all_special_tokens), len(twin.all_special_tokens)) == (1000, 0)
+    assert is_mistral_tokenizer(twin)

@@ -19,8 +19,6 @@ TRICKY = [
     "{% for m in messages %}{{ messages[loop.index0 + 7] is defined }}{% endfor %}",
     "{% for m in messages %}{{ loop.index0 < messages|length - 8 }}{% endfor %}",
     "{% for m in messages %}{{ loop.index == messages|length }}{{ loop.last }}{% endfor %}",
-    ""
-    ""
     "{% for m in messages %}{{ (loop.nextitem or {}).role }}"
     "{{ loop.previtem is defined }}{% endfor %}",
     "{% for m in messages %}{{ messages[loop.index:]|length }}{% endfor %}",
@@ -53,8 +51,6 @@ TRICKY = [
     "{% else %}{{ loop.length }}{% endfor %}{% endfor %}",
     "{% for m in messages|selectattr('role', 'eq', 'user') %}{{ loop.last }}{% endfor %}",
     "{% for i in range(messages|length) %}{{ messages[i].content }}{% endfor %}",
-    ""
-    ""
     "{% for m in messages %}{{ m.tool_calls|default([])|tojson }}"
     "{{ tools|tojson|length }}{% endfor %}",
 ]
@@ -74,7 +70,7 @@ def stock():
     return apply, tokenizer.special_tokens_map
 
 
-def resumed_pieces(source, count, **traits):
+def resumed_pieces(source, count, histories=1, **traits):
     """Compares each request. Gives, for each rendered one, the share of pieces that it reused."""
     from vllm.exceptions import VLLMValidationError
 
@@ -83,7 +79,7 @@ def resumed_pieces(source, count, **traits):
 
     apply, special_tokens = stock()
     resumable, loops, pieces, shares = ResumableTemplate(source), {}, [], []
-    for body in Conversations(len(source), **traits).chats(count, histories=1):
+    for body in Conversations(len(source), **traits).chats(count, histories):
         turns, tools = list(map(_as_turn, body["messages"])), body.get("tools")
         variables = special_tokens | {"add_generation_prompt": True, "documents": None}
         variables |= {"tools": tools, "messages": as_template_sees(turns)}
@@ -113,9 +109,8 @@ def _as_turn(message):
 @pytest.mark.parametrize("name", trl_templates())
 def test_trls_templates(name):
     source = template(name)
-    shares = resumed_pieces(source, 10, parallel_calls=False) or resumed_pieces(
-        source, 10, calls=False
-    )
+    shares = resumed_pieces(source, 14, histories=2, parallel_calls=False)
+    shares = shares or resumed_pieces(source, 14, histories=2, calls=False)
     assert shares or name in REFUSE_THESE_CONVERSATIONS
 
 
@@ -137,3 +132,11 @@ def test_a_loop_that_reads_the_clock_is_never_skipped():
     variables = {"messages": [user("Hi")] * 3}
     first, loops = resumable.render(variables, {})
     assert not set(first) & set(resumable.render(variables, loops)[0])
+
+
+def test_a_template_that_could_change_a_remembered_message_is_not_resumed():
+    from tokenside.core.fast_paths import StepAside
+    from tokenside.providers.render.fast.templates.resumable import ResumableTemplate
+
+    with pytest.raises(StepAside, match="change the messages"):
+        ResumableTemplate("{% for m in messages %}{% set m.content %}a{% endset %}{% endfor %}")

@@ -21,7 +21,7 @@ RENAMED = {
     "_postprocess_messages": "history",
     "_build_parse_context": "reply",
     "_get_mm_prompt_updates": "image_layout",
-    "_get_mm_identifier": "block hashes",
+    "_get_mm_identifier": "block_hashes",
     "_mm_executor": "skipping vLLM's thread pools",
 }
 
@@ -53,7 +53,7 @@ def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair,
     with Sidecar(model, *flags, env=next_vllm(tmp_path, RENAMED)) as sidecar:
         assert f"WARNING vLLM {VERSION} is untested" in sidecar.log
         off = {p.name: p.reason for p in sidecar.client.model_info().fast_paths if not p.enabled}
-        assert off.keys() == {"history", "reply", "image_layout"}
+        assert off.keys() == {"history", "reply", "image_layout", "block_hashes"}
         for name, part in RENAMED.items():
             assert name in off.get(part, "") or re.search(f"without {part}: .*{name}", sidecar.log)
 

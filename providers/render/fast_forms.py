@@ -37,7 +37,7 @@ class FastForms:
         self.reader: HistoryReader | None = history[0] if history else None
         self.turns: KnownTurns | None = history[1] if history else None
         self.layout = self.build("image_layout", self._layout)
-        self.blocks = self.build("block_hashes", KnownBlocks)
+        self.blocks = self.build("block_hashes", self._blocks)
         self.printed_ids = PrintedIds()
 
     def build(self, path: str, import_and_build: Callable[[], T]) -> T | None:
@@ -95,6 +95,11 @@ class FastForms:
             raise StepAside("the model reads messages in its own way")
         turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
         return HistoryReader(self._stock, self._settings, self._trails), turns
+
+    def _blocks(self) -> KnownBlocks:
+        from ..upstream import block_hasher  # noqa: F401  Without it there is nothing to resume.
+
+        return KnownBlocks()
 
     def _layout(self) -> "ImageLayout":
         from .fast.image_layout import ImageLayout

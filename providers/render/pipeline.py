@@ -41,13 +41,15 @@ class Pipeline:
     ) -> list[Rendered]:
         run.media.begin_render(request.attachments, stages.layout.image_reader(run))
         parsed = await self._reader.read(request, run)
-        call = stages.replier.begin(request, parsed, run)
-        laid_out = []
-        if spec := await call.until_prompt_is_needed():
-            conversation = await stages.converser.converse(spec, parsed, run)
-            for text in await stages.templater.apply(spec, conversation, parsed, run):
-                tokens = stages.tokenizer.tokenize(text, spec.tokenize_params, parsed.trail, run)
-                laid_out.append(stages.layout.lay_out(tokens, spec, parsed.payload, run))
+        with parsed.trail:
+            call = stages.replier.begin(request, parsed, run)
+            laid_out = []
+            if spec := await call.until_prompt_is_needed():
+                conversation = await stages.converser.converse(spec, parsed, run)
+                for text in await stages.templater.apply(spec, conversation, parsed, run):
+                    limits = spec.tokenize_params
+                    tokens = stages.tokenizer.tokenize(text, limits, parsed.trail, run)
+                    laid_out.append(stages.layout.lay_out(tokens, spec, parsed.payload, run))
         results = await call.finish(laid_out)
         self._hasher.add_hashes(results, request, parsed, run)
         self._options.add_fields(results, request, parsed, run)

@@ -23,26 +23,31 @@ _MANY_SIZES = [
 ]
 
 
-def text_checks(added_tokens: list[str]) -> list[RenderRequest]:
+def text_checks(added_tokens: list[str], context: int) -> list[RenderRequest]:
     # Each added token beside spaces, letters and itself, since some strip or join their neighbours.
     chosen = added_tokens if len(added_tokens) <= 60 else added_tokens[:30] + added_tokens[-30:]
     marked = [f"a {token} b{token}{token}\n{token}c" for token in chosen]
     bodies = [
         *text_samples(),
-        *_with_history(text_samples()),
+        *_with_history(text_samples(), _long_text(30, context)),
         *({"prompt": ["".join(marked[i::4]) or TEXT for i in range(4)]} for _ in ("cold", "warm")),
         {"prompt": TEXT, "truncate_prompt_tokens": 9, "add_special_tokens": False},
     ]
     return [_request(body, "none") for body in bodies]
 
 
-def _with_history(samples: list[Json]) -> Iterator[Json]:
+def _long_text(repeats: int, context: int) -> str:
+    """Shorter if it might not fit the context."""
+    return TEXT * max(min(repeats, context // len(TEXT.encode())), 1)
+
+
+def _with_history(samples: list[Json], text: str) -> Iterator[Json]:
     """Each chat that has an answer, made long enough to be remembered, and then changed."""
     for body in samples:
         if len(messages := body.get("messages", ())) > 2:
-            first = [messages[0] | {"content": TEXT * 30}, *messages[1:]]
+            first = [messages[0] | {"content": text}, *messages[1:]]
             more = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "And?"}]
-            longer, other_start = first + more, [first[0] | {"content": "Now " + TEXT * 30}]
+            longer, other_start = first + more, [first[0] | {"content": "Now " + text}]
             changed = [first, first + first[1:], longer, other_start + longer[1:]]
             yield from (body | {"messages": turns} for turns in changed)
             if "tools" in body:  # The list is remembered only with this choice.
@@ -50,10 +55,11 @@ def _with_history(samples: list[Json]) -> Iterator[Json]:
                 yield from (auto | {"max_tokens": most} for most in (5, 6))
 
 
-def resuming_checks(model: str) -> Iterator[RenderRequest]:
-    """A tool loop that grows, in each API, with the options whose results are resumed too."""
+def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRequest]:
+    """A request that grows, in each API, with the options whose results are resumed too."""
     call = {"id": "call00001", "name": "weather"}
-    question = {"role": "user", "content": TEXT * 60}
+    text = _long_text(60, context)
+    question = {"role": "user", "content": text}
     use = {"role": "assistant", "content": [{"type": "tool_use", **call, "input": {"a": 1.0}}]}
     outcome = {"type": "tool_result", "tool_use_id": call["id"], "content": "Snow"}
     made = {"type": "function_call", "call_id": call["id"], "name": "weather", "arguments": "{}"}
@@ -63,6 +69,7 @@ def resuming_checks(model: str) -> Iterator[RenderRequest]:
         turns = [question, *[use, {"role": "user", "content": [outcome]}] * steps]
         items = [question, made, output, made, listed][: 1 + 2 * steps]
         bodies: dict[Api, Json] = {
+            "completion": {"prompt": text + "And then? " * 5 * steps, "max_tokens": 5},
             "messages": {"messages": turns, "system": "Be brief.", "max_tokens": 5},
             "responses": {"input": items, "instructions": "Be brief.", "request_id": "check"},
         }
@@ -73,7 +80,7 @@ def resuming_checks(model: str) -> Iterator[RenderRequest]:
                 payload="none",
                 want_generation=True,
                 want_ids_as_json=True,
-                block_hashing=BlockHashing(16, "sha256", 0, False),
+                block_hashing=BlockHashing(16, "sha256", 0, False) if hashed else None,
             )
 
 

@@ -1,7 +1,7 @@
 """Before the first request: checks the fast paths on the model at hand, and warms a worker up."""
 
 import logging
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from time import time
 
@@ -20,13 +20,17 @@ from .samples import image_checks, resuming_checks, text_checks
 log = logging.getLogger(__name__)
 
 
-async def check_fast_paths(model: Model) -> dict[str, str]:
+async def check_fast_paths(model: Model, more: Iterable[RenderRequest] = ()) -> dict[str, str]:
     """The fast paths that must be off on this model, each with its reason."""
     check = _Check(model)
     tokenizer = model.stock.online_renderer.renderer.tokenizer
     added_tokens = [] if "tokenizer" in check.off else list(tokenizer.get_added_vocab())
-    for request in [*text_checks(added_tokens), *resuming_checks(model.info.served_names[0])]:
-        await check.compare(request)
+    used: set[str] = set()
+    for request in [*_text_requests(model, added_tokens), *more]:
+        if run := await check.compare(request):
+            used.update(run.report.fast_paths)
+    for path in {"tokenizer", "reply", "template", "history", "block_hashes"} - used:
+        check.off.setdefault(path, "the start-up check rendered no request that takes it")
     if "image" in model.info.modalities:
         await _check_images(model, check)
     return with_dependents(check.off)
@@ -35,13 +39,22 @@ async def check_fast_paths(model: Model) -> dict[str, str]:
 async def warm_up(model: Model) -> None:
     """Pays for first-use imports and compilation. A model may refuse any of these requests."""
     paths = set(FAST_PATHS).difference(model.info.paths_off)
-    requests = [*text_checks([]), *resuming_checks(model.info.served_names[0])]
+    requests = _text_requests(model, [])
     if "image" in model.info.modalities:
         Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
         requests += image_checks(False, 1) + image_checks(False, 1, "tensors")
     for request in requests:
         with suppress(RequestError):
             await model.pipeline.render(request, Run(paths, RequestMedia(model.settings.limits)))
+
+
+def _text_requests(model: Model, added_tokens: list[str]) -> list[RenderRequest]:
+    info = model.info
+    hashed = "block_hashes" not in info.paths_off
+    return [
+        *text_checks(added_tokens, info.max_model_len),
+        *resuming_checks(info.served_names[0], info.max_model_len, hashed),
+    ]
 
 
 class _Check:

@@ -14,7 +14,7 @@ from .run import Run
 
 class FastTemplate(Protocol):
     def render(
-        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed
+        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed, run: Run
     ) -> Json | None:
         """A prompt whose text is a list of pieces, or which has IDs. None if it does not apply."""
 
@@ -32,7 +32,7 @@ class Templater:
         if params is None:
             return renderer.render_prompts(spec.inputs)
         if self._fast and (
-            prompt := run.attempt("template", self._fast.render, spec, conversation, parsed)
+            prompt := run.attempt("template", self._fast.render, spec, conversation, parsed, run)
         ):
             return [prompt]
         if conversation and self._has_two_steps:

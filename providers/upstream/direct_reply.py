@@ -126,7 +126,7 @@ def reply_without_tokens(
 def reasoning_parser(serving: ServingRender, body: ChatCompletionRequest, reasoning: Any) -> Any:
     """`reasoning` is the reply's `reasoning_parser_kwargs`."""
     return serving.online_renderer.parser(
-        serving.online_renderer.renderer.tokenizer,
+        serving.online_renderer.renderer.get_tokenizer(),
         body.tools,
         chat_template_kwargs=reasoning.chat_template_kwargs,
         model_config=serving.model_config,

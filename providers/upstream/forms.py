@@ -129,6 +129,8 @@ class _Anthropic(Form):
         blocks = () if isinstance(message.content, str) else message.content
         if any(block.type in _TOOL_CHANGES for block in blocks):
             raise StepAside("tool_changes")
+        if any(block.type == "tool_use" and not block.id for block in blocks):
+            raise StepAside("request")  # vLLM makes an ID of the time.
         made: list[Json] = []
         AnthropicServingMessages._convert_messages([message], made, **self._merge)
         item = Message(message if message.role == "system" else None)

@@ -21,8 +21,10 @@ class Hooks(Protocol):
     def message(self, message: Any, early: bool, encode: Callable[[], list[int]]) -> list[int]:
         """`early` says whether a user's message comes after it."""
 
-    def run(self, run: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]) -> list[Any]:
-        """For neighbouring messages of one role."""
+    def neighbours(
+        self, messages: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]
+    ) -> list[Any]:
+        """For the merging of neighbouring messages of one role."""
 
     def tools(self, check: Callable[[], None]) -> None: ...
 
@@ -77,8 +79,10 @@ class MistralCalls:
             encode = partial(kind.encode_assistant_message, instruct, message, early)
             return hooks.message(message, early, encode)
 
-        def merge(run: list[Any], role: Any, call_ids: list[str]) -> list[Any]:
-            return hooks.run(run, call_ids, lambda: merger._aggregate_role(run, role, call_ids))
+        def merge(some: list[Any], role: Any, call_ids: list[str]) -> list[Any]:
+            return hooks.neighbours(
+                some, call_ids, partial(merger._aggregate_role, some, role, call_ids)
+            )
 
         stock = self._mistral
         mistral, instruct = _shallow_copy(stock), _shallow_copy(stock.instruct_tokenizer)

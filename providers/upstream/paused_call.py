@@ -16,7 +16,7 @@ from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from ...core.fast_paths import StepAside
 from ...core.requests import Json
-from .parser_tokenizer import for_adjusting_requests
+from .mistral_parser import lighten_parser
 from .version import at_least
 
 T = TypeVar("T")
@@ -115,6 +115,5 @@ def pausing(stock: ServingRender) -> ServingRender:
     serving.online_renderer.renderer = copy.copy(renderer)
     serving.online_renderer.renderer.render_chat_async = ask_for_chat
     serving.online_renderer.renderer.render_cmpl_async = ask_for_completion
-    parsers_tokenizer = for_adjusting_requests(renderer.tokenizer)
-    serving.online_renderer.renderer.get_tokenizer = lambda: parsers_tokenizer
+    lighten_parser(serving.online_renderer)
     return serving

@@ -3,53 +3,77 @@
 import asyncio
 import gc
 import json
+import sys
 import tracemalloc
 
+from bench.forms import as_anthropic, as_responses
 from tokenside.core.fast_paths import FAST_PATHS
 from tokenside.core.requests import BlockHashing, RenderRequest
 from tokenside.core.settings import RenderSettings
 from tokenside.providers.loading.environment import prepare_for_rendering
 
 from .bodies import calls, chat, prose, result, text, tool, user
-from .folders import SMOLLM
+from .folders import model as folder
+from .pair import SETUPS
 
-_CACHE_MB = 4
+_CACHE_MB = 2.5
+_SO = {"role": "assistant", "content": "So."}
 _KINDS = {
     "prose": lambda n: [calls("{}"), result(0, prose()[n * 99 :][:9000])],
     "wide characters": lambda n: [calls("{}"), result(0, f"{n} 👩" + prose()[:9000])],
     "arguments": lambda n: [calls(json.dumps({"a": [{"b": [n + 999]}] * 300})), result(0)],
-    "parts": lambda n: [calls("{}"), result(0), user([text(f"{n} {i}") for i in range(200)])],
+    "parts": lambda n: [calls("{}"), result(0), _SO, user([text(f"{n} {i}") for i in range(200)])],
     "tiny messages": lambda n: [calls("{}"), result(0, f"{n}")] * 40,
 }
+_IN_EVERY_FORM = ("prose", "arguments", "tiny messages")
+_FORMS = {"chat": dict, "messages": as_anthropic, "responses": as_responses}
 
 
-async def kept_over_budget():
+async def kept_over_budget(setup):
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
 
-    settings = RenderSettings((SMOLLM,), cache_mb=_CACHE_MB)
+    name, flags, _ = SETUPS[setup]
+    settings = RenderSettings((folder(name), *flags), cache_mb=_CACHE_MB)
     model = Model(settings, lambda _: None)
     paths = frozenset(FAST_PATHS).difference(model.info.paths_off)
 
-    async def send(body):
-        request = RenderRequest("chat", json.dumps(body | {"tool_choice": "none"}).encode())
+    async def send(api, *messages, **fields):
+        system = {"role": "system", "content": "Be brief."}
+        body = chat(system, *messages, tools=[tool()], model=model.info.served_names[0])
+        request = RenderRequest(
+            api, json.dumps(_FORMS[api](body | {"max_tokens": 9} | fields)).encode()
+        )
+        request.want_generation = True
         request.block_hashing = BlockHashing(16, "sha256", 0, False)
         await model.pipeline.render(request, Run(paths, RequestMedia(settings.limits)))
 
-    await send(chat("Hi", *_KINDS["parts"](0), tools=[tool()]))
+    cases = [("chat", kind) for kind in _KINDS]
+    if setup == "qwen3":
+        cases += [(api, kind) for api in ("messages", "responses") for kind in _IN_EVERY_FORM]
+    for api, kind in cases:
+        await send(api, "Hi", *_KINDS[kind](0))
+    await send("chat", "Hi")
     prose()
     gc.freeze()
     tracemalloc.start()
-    for kind, messages in _KINDS.items():
-        for number in range(60):  # More than the cache holds.
-            await send(chat(f"{kind} {number}", *messages(number), tools=[tool()]))
+    for seed in range(60):
+        await send("chat", "Hi", seed=seed)
+    gc.collect()
+    budget = settings.cache_bytes("settings") + settings.cache_bytes("conversations") / 16
+    yield "new settings", tracemalloc.get_traced_memory()[0] / budget
+    tracemalloc.clear_traces()
+    for api, kind in cases:
+        for number in range(40):  # More than the cache holds.
+            await send(api, f"{kind} {number}", *_KINDS[kind](number))
         gc.collect()
-        yield kind, tracemalloc.get_traced_memory()[0] / settings.cache_bytes("conversations")
+        held = tracemalloc.get_traced_memory()[0]
+        yield f"{api}: {kind}", held / settings.cache_bytes("conversations")
 
 
 async def main():
-    print(json.dumps({kind: share async for kind, share in kept_over_budget()}))
+    print(json.dumps({kind: share async for kind, share in kept_over_budget(sys.argv[1])}))
 
 
 if __name__ == "__main__":

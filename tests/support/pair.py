@@ -49,11 +49,9 @@ SETUPS = {
         ),
         (),
     ),
-    "llama3.1": (
-        "llama3.1",
-        _parser("llama3_json"),
-        (),
-    ),
+    "qwen3.6": ("qwen3.6", (*_parser("qwen3_coder"), "--reasoning-parser", "qwen3"), ()),
+    "glm5": ("glm5", (*_parser("glm47"), "--reasoning-parser", "glm45"), ()),
+    "llama3.1": ("llama3.1", _parser("llama3_json"), ()),
     "mistral": ("mistral", MISTRAL, ()),
     "deepseek-v4": (
         "deepseek-v4",
@@ -91,6 +89,8 @@ SETUPS = {
 }
 TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3")
+_MORE_FAMILIES = ("qwen3.6", "glm5")
+"""`make test` leaves these to `make test-families`."""
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
 ROUTES = {
     "chat": "/v1/chat/completions/render",
@@ -103,8 +103,12 @@ _ID = {"x-request-id": "compare"}
 
 def on(*names):
     """Runs a test once for each of these setups, which it gets as `pair`."""
-    params = [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
+    params = [pytest.param(name, marks=_marks(name)) for name in names]
     return pytest.mark.parametrize("pair", params, indirect=True)
+
+
+def _marks(name):
+    return [pytest.mark.xdist_group(name), *[pytest.mark.families] * (name in _MORE_FAMILIES)]
 
 
 class Pair:
@@ -237,8 +241,6 @@ class Pair:
         body = json.loads(body) if isinstance(body, bytes) else body
         if api == "completion":
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
-        elif isinstance(body.get("input"), str):  # No list of items, and so no history.
-            paths = {"inline", "tokenizer"} | (set() if self.name == "mistral" else {"template"})
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
             paths |= {"history", "template"} | (set() if self.name == "gpt-oss" else {"tokenizer"})
             paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()

@@ -37,10 +37,14 @@ class Cuts:
 def _always_matched(added_tokens: list[Json], normalizes: bool) -> list[str]:
     """The tokens before which a token ends, wherever they stand, and which change nothing there."""
     contents = [token["content"] for token in added_tokens]
+    # Tokens that are not normalized are taken out first, even from inside one that is.
+    first_out = {token["content"][0] for token in added_tokens if not token["normalized"]}
     conditional = [
         token["content"]
         for token in added_tokens
-        if token["lstrip"] or token["single_word"] or (token["normalized"] and normalizes)
+        if token["lstrip"]
+        or token["single_word"]
+        or (token["normalized"] and (normalizes or not first_out.isdisjoint(token["content"][1:])))
     ]
     conditional_starts = {one[:end] for one in conditional for end in range(1, len(one) + 1)}
     suffixes = {one[start:] for one in contents for start in range(1, len(one))}

@@ -2,7 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,17 +19,18 @@ Place = tuple[int, int]
 """A piece's index, and an offset in it."""
 
 
-class _Segment(msgspec.Struct):
+class _Segment(msgspec.Struct, gc=False):
+    ids: bytes
+    weight: int
+
+
+class _Text(NamedTuple):
+    """A segment's."""
+
     pieces: list[str]
     first_offset: int
     last_offset: int
     """Where it ends in its last piece, or 0 if it takes all of that."""
-    ids: bytes
-    weight: int
-
-    def is_of(self, pieces: list[str], first_offset: int, last_offset: int) -> bool:
-        offsets = first_offset, last_offset
-        return (self.first_offset, self.last_offset) == offsets and self.pieces == pieces
 
 
 class _Tokenized(msgspec.Struct):
@@ -57,14 +60,13 @@ class Segments:
         for index in range(starts[-1][0] + 1 if kept else 0, len(pieces)):
             if (offset := self._cuts.early_in(pieces[index])) >= 0 and (index or offset):
                 starts.append((index, offset))
-        moved = {_sample(segment.pieces): segment for segment in last.segments[kept:]}
+        earlier = zip(_texts(last.pieces, last.starts[kept:]), last.segments[kept:], strict=False)
+        moved = {_sample(text): (text, segment) for text, segment in earlier} if last.pieces else {}
         misses = 0
-        ends = [*starts[kept + 1 :], (len(pieces), 0)]
-        for (first, first_offset), (end, end_offset) in zip(starts[kept:], ends, strict=True):
-            own = pieces[first : end + bool(end_offset)]
-            segment = moved.get(_sample(own))
-            if not segment or not segment.is_of(own, first_offset, end_offset):
-                segment = _tokenized(own, first_offset, end_offset, encode)
+        for text in _texts(pieces, starts[kept:]):
+            known_text, segment = moved.get(_sample(text), (None, None))
+            if segment is None or known_text != text:
+                segment = _tokenized(text, encode)
                 misses += 1
                 most_bytes -= len(segment.ids)
             segments.append(segment)
@@ -77,19 +79,24 @@ class Segments:
         return list(map(_ids_of, segments))
 
 
-def _sample(pieces: list[str]) -> tuple[int, str]:
-    return len(pieces[0]), pieces[0][-64:]  # Hashing it all would cost more.
+def _texts(pieces: list[str], starts: list[Place]) -> list[_Text]:
+    return [
+        _Text(pieces[first : end + bool(end_offset)], first_offset, end_offset)
+        for (first, first_offset), (end, end_offset) in pairwise([*starts, (len(pieces), 0)])
+    ]
 
 
-def _tokenized(
-    pieces: list[str], first_offset: int, last_offset: int, encode: Callable[[str], bytes]
-) -> _Segment:
-    parts = pieces.copy()
-    if last_offset:
-        parts[-1] = parts[-1][:last_offset]
-    parts[0] = parts[0][first_offset:]
-    text = "".join(parts)
-    ids = encode(text)
+def _sample(text: _Text) -> tuple[int, str]:
+    return len(text.pieces[0]), text.pieces[0][-64:]  # Hashing it all would cost more.
+
+
+def _tokenized(text: _Text, encode: Callable[[str], bytes]) -> _Segment:
+    parts = text.pieces.copy()
+    if text.last_offset:
+        parts[-1] = parts[-1][: text.last_offset]
+    parts[0] = parts[0][text.first_offset :]
+    whole = "".join(parts)
+    ids = encode(whole)
     # Python keeps the UTF-8 form of a string that native code has read.
-    utf8_bytes = 3 * len(text) if text is pieces[0] and not text.isascii() else 0
-    return _Segment(pieces, first_offset, last_offset, ids, len(ids) + utf8_bytes + _SEGMENT_BYTES)
+    utf8_bytes = 3 * len(whole) if whole is text.pieces[0] and not whole.isascii() else 0
+    return _Segment(ids, len(ids) + utf8_bytes + _SEGMENT_BYTES)

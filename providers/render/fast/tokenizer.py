@@ -48,7 +48,7 @@ class FastTokenizer:
     def encode(
         self, text: str | list[str], params: TokenizeParams, trail: Trail, run: Run
     ) -> PackedIds:
-        """`text` may come in pieces, of which those that a later request repeats are its own."""
+        """`text` may be a list of pieces. Those that the last request had keep their tokens."""
         if params.return_token_offsets:
             raise StepAside("offsets")
         truncating = params.truncate_prompt_tokens is not None

@@ -17,17 +17,26 @@ class Memo:
         self._trail, self._owner = trail, owner
         self._last: dict[Any, tuple[Any, int]] = trail.recall(owner) or {}
         self._entries: dict[Any, tuple[Any, int]] = {}
+        self._misses = 0
 
     def each(self, keys: Sequence[K], make: Callable[[K], tuple[V, int]]) -> list[V]:
         """`make` gives a key's value, and the bytes that keeping both would hold."""
         known = self._last.get
-        entries = [known(key) or make(key) for key in keys]
+        entries = [known(key) or self._made(key, make) for key in keys]
         self._entries.update(zip(keys, entries, strict=True))
         return [entry[0] for entry in entries]
 
     def one(self, key: K, make: Callable[[K], tuple[V, int]]) -> V:
-        entry = self._entries[key] = self._entries.get(key) or self._last.get(key) or make(key)
+        entry = self._entries.get(key) or self._last.get(key) or self._made(key, make)
+        self._entries[key] = entry
         return entry[0]
+
+    def hits_and_misses(self) -> tuple[int, int]:
+        return max(len(self._entries) - self._misses, 0), self._misses
+
+    def _made(self, key: K, make: Callable[[K], tuple[V, int]]) -> tuple[V, int]:
+        self._misses += 1
+        return make(key)
 
     def keep(self) -> None:
         size = sum([entry[1] + _ENTRY_BYTES for entry in self._entries.values()])

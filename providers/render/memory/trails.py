@@ -37,6 +37,17 @@ class Trail:
             self.states[owner] = state, size
             self.shelf.charge(self, size - replaced[1] if replaced else size)
 
+    def __enter__(self) -> None:
+        """Forgets the trail if the block raises.
+
+        The stages that were not reached would still hold the last request's messages, which only
+        the read stage is charged for.
+        """
+
+    def __exit__(self, kind: object, _error: object, _traceback: object) -> None:
+        if kind and self.shelf:
+            self.shelf.forget(self)
+
 
 NO_TRAIL = Trail()
 """For a request of which nothing is to be kept."""
@@ -62,11 +73,11 @@ class _Shelf:
         trail.size += size
         self._size += size
         if trail.size > self._budget:
-            self._forget(trail)
+            self.forget(trail)
         while self._size > self._budget:
-            self._forget(next(iter(self._oldest_first)))
+            self.forget(next(iter(self._oldest_first)))
 
-    def _forget(self, trail: Trail) -> None:
+    def forget(self, trail: Trail) -> None:
         self.remove(trail)
         for key in trail.keys.values():
             if self._by_key.get(key) is trail:
@@ -98,7 +109,7 @@ class Trails:
         (self._first_turns if is_first_turn else self._conversations).add(trail)
         return trail
 
-    def file(self, trail: Trail, keys: dict[Hashable, Hashable]) -> None:
+    def index(self, trail: Trail, keys: dict[Hashable, Hashable]) -> None:
         """Each key replaces the one that the trail had in the same slot."""
         if not trail.shelf:
             return
@@ -120,7 +131,7 @@ class Trails:
                 break
         goes_on = bool(found and 2 * shared > _SAMPLE_EVERY * len(found.keys))
         trail = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
-        self.file(trail, prefix_keys(scope, text, start, 0, len(text) - start))
+        self.index(trail, prefix_keys(scope, text, start, 0, len(text) - start))
         return trail
 
 
@@ -147,4 +158,4 @@ def _sample(
     scope: Hashable, text: Sequence[Any], start: int, at: int
 ) -> tuple[Hashable, int, Hashable]:
     sample: Any = text[start + at - _SAMPLE_LENGTH : start + at]
-    return scope, at, tuple(sample) if type(sample) is list else sample
+    return scope, at, hash(tuple(sample)) if type(sample) is list else sample

@@ -11,8 +11,8 @@ from ...memory.trails import Trail, Trails, likely_keys, prefix_keys
 from .split import JsonSplitter, Split, likely_salt
 
 _SAMPLE_BYTES = 64
-_SETTLED_ITEM = 5
-"""Counted from the end. A client may still change the later ones, to move its cache marks."""
+_STABLE_ITEM_FROM_END = 5
+"""A client may still change the later ones, to move its cache marks."""
 _MOST_CANDIDATES = 3
 _NOT_WORTH_KEEPING_BYTES = 1024
 _SMALLEST_TO_SKIP_BYTES = 4096
@@ -80,7 +80,11 @@ class KnownItems:
         return self._match(api, split, None, [], [])
 
     def begin_trail(self, match: Match, items: list[Item]) -> Trail:
-        """`items` are all of the request's."""
+        """`items` are all of the request's.
+
+        The trail is indexed by samples of its bytes, and by its first and two late items, so that
+        a request which has been edited still finds it.
+        """
         split, scope = match.split, match.scope
         ends = match.skipped_ends + [end - split.start for _, end in split.spans]
         last: _Read | None = match.trail.recall(self) if match.trail else None
@@ -90,15 +94,15 @@ class KnownItems:
         replaces = bool(last and _supersedes(items, last, count))
         is_first_turn = len(items) <= 2
         trail = self._trails.begin(match.trail, replaces, is_first_turn)
-        filed_bytes = ends[count - 1] if replaces and count > 2 else 0
+        indexed_bytes = ends[count - 1] if replaces and count > 2 else 0
         # If a first turn gets a second, its items' keys will do.
         size = 0 if is_first_turn or not split.start else ends[-1]
-        keys = prefix_keys(scope, split.text, split.start, filed_bytes, size)
+        keys = prefix_keys(scope, split.text, split.start, indexed_bytes, size)
         keys["last"] = scope, items[-1].key
-        keys["settled"] = scope, items[max(len(items) - _SETTLED_ITEM, 0)].key
-        if not filed_bytes:
+        keys["stable"] = scope, items[max(len(items) - _STABLE_ITEM_FROM_END, 0)].key
+        if not indexed_bytes:
             keys["first"], keys["tools"] = (scope, items[0].key), _settings_key(match)
-        self._trails.file(trail, keys)
+        self._trails.index(trail, keys)
         weight = len(split.text) + sum(map(_weight_of, items))
         trail.keep(self, _Read(split.text, split.start, items, ends), weight)
         return trail

@@ -18,12 +18,19 @@ from .known_tools import STAND_IN_TOOLS, KnownTools, may_be_shared
 from .split import Split
 
 _ENTRY_BYTES = 16_000  # vLLM's request model has a hundred fields, and its reply is kept too.
+_REASONING_PARSER_BYTES = 40_000
+_MOST_GROWTH_WHEN_PARSED = 30
+_COPIES_OF_TOOLS = 3
+"""vLLM's objects, a dump for the template and one for the reply."""
 _Entry = tuple[tuple[Settled, Payload], int]
 
 
 class KnownSettings:
     def __init__(self, stock: ServingRender, settings: RenderSettings) -> None:
         self._settler, self._limits = Settler(stock), settings.limits
+        parser = stock.online_renderer.parser
+        keeps_a_parser = bool(parser and parser.reasoning_parser_cls)
+        self._entry_bytes = _ENTRY_BYTES + _REASONING_PARSER_BYTES * keeps_a_parser
         size = settings.cache_bytes("settings")
         self._known = LRUCache[Hashable, _Entry](size * 3 // 4, lambda entry: entry[1])
         self._tools = KnownTools(size // 4)
@@ -44,8 +51,9 @@ class KnownSettings:
     ) -> tuple[Settled, Payload]:
         parsed, tools_weight = self._validate(request, split, validate, run)
         settled = await self._settler.settle(request.api, parsed.body, last)
-        size = _ENTRY_BYTES + len(split.tools) + tools_weight + 30 * len(split.settings)
-        settled.weight = tools_weight // 3 + 30 * len(split.settings)
+        settings_weight = _MOST_GROWTH_WHEN_PARSED * len(split.settings)
+        size = self._entry_bytes + len(split.tools) + tools_weight + settings_weight
+        settled.weight = tools_weight // _COPIES_OF_TOOLS + settings_weight
         if settled.reusable and size <= self._known.maxsize:
             self._known[key] = (settled, parsed.payload), size
         return settled, parsed.payload
@@ -76,5 +84,4 @@ class KnownSettings:
 
 
 def _weight_of_tools(tools: Any) -> int:
-    """vLLM's objects, a dump for the template and one for the reply, and perhaps a grammar."""
-    return 3 * weigh(tools) if tools else 0
+    return _COPIES_OF_TOOLS * weigh(tools) if tools else 0

@@ -62,7 +62,7 @@ class HistoryReader:
         self._settings = KnownSettings(stock, settings)
 
     async def read(self, request: RenderRequest, validate: Validate, run: Run) -> Parsed | None:
-        """None if the body has no messages, or if its fault must be found in the whole of it."""
+        """None for a completion."""
         if request.api == "completion":
             return None
         try:
@@ -70,17 +70,18 @@ class HistoryReader:
         except (RequestError, ValidationError, VLLMClientError) as error:
             if _is_about_the_message_count(error):
                 raise
-            return None  # Any other error might count only the new messages.
+            raise StepAside("invalid") from None  # This error might count only the new messages.
         if not (read and read.messages):
-            return None
+            raise StepAside("invalid")
         if self._tokenizer_reads_urls and (read.may_wait or request.attachments):
             raise StepAside("download")
         split = read.split
         key = request.api, request.model, request.payload, read.settings_key, split.tools
-        settled, payload = self._settings.find(key, run) or await self._settings.learn(
-            key, request, split, read.messages[-1], partial(validate, request), run
-        )
-        check_part_count(read.parts + settled.tool_count, self._limits)
+        with read.trail:
+            settled, payload = self._settings.find(key, run) or await self._settings.learn(
+                key, request, split, read.messages[-1], partial(validate, request), run
+            )
+            check_part_count(read.parts + settled.tool_count, self._limits)
         read.trail.keep(self, None, settled.weight)  # The later stages keep its spec.
         messages = settled.opening + read.messages
         return Parsed(settled.body, payload, read.may_wait, read.trail, messages, settled)
@@ -110,7 +111,9 @@ class HistoryReader:
             request.attachments.update(item.attachments)
         form.check_last(items[-1].message)
         trail = self._items.begin_trail(match, items)
-        messages = self._converter.as_chat(form, list(map(_message_of, items)), split.system, trail)
+        with trail:
+            given = list(map(_message_of, items))
+            messages = self._converter.as_chat(form, given, split.system, trail)
         parts = sum(map(_parts_of, items))
         return _Conversation(split, (is_json, split.settings), messages, parts, may_wait, trail)
 

@@ -44,6 +44,8 @@ class JsonSplitter:
         self._decode = msgspec.json.Decoder(
             msgspec.defstruct("Outline", fields, rename=names)
         ).decode
+        self._decode_raw = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+        self._takes_one_text = list_key == "input"
 
     def likely_start(self, text: bytes) -> int | None:
         found = self._opening.search(text)
@@ -52,6 +54,8 @@ class JsonSplitter:
     def split(self, text: bytes) -> Split | None:
         """None if the body has no list of messages."""
         outline = self._outline(text)
+        if self._takes_one_text and outline.items and isinstance(outline.items, str):
+            outline = self._outline(text := self._with_text_as_message(text))
         if not (outline.items and isinstance(outline.items, list)):
             return None
         check_message_count(len(outline.items), self._limits)
@@ -75,6 +79,13 @@ class JsonSplitter:
         if len(outline.items) > self._limits.max_messages:
             return None
         return _split(text, start, end, scanned, outline, outline.items[1:])
+
+    def _with_text_as_message(self, text: bytes) -> bytes:
+        """A Responses body whose `input` is a text means one message of a user."""
+        given = self._decode_raw(text)["input"]
+        begin = _address(given) - _address(text)
+        listed = b'[{"role":"user","content":%s}]' % bytes(given)
+        return _edited(text, [(begin, begin + len(given), listed)])
 
     def _outline(self, text: bytes) -> Any:
         if len(text) > _COUNT_FIRST_BYTES and text.count(b",") > _MOST_COMMAS:

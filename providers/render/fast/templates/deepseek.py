@@ -13,6 +13,7 @@ from ....upstream.paused_call import PromptSpec
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed
+from ...run import Run
 
 _CLIENTS_ROLES = ("user", "developer", "tool")
 
@@ -22,7 +23,7 @@ class DeepSeekTemplate:
         self._encoding_for = encoding_for(online.renderer.tokenizer)
 
     def render(
-        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed
+        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed, run: Run
     ) -> Json | None:
         if conversation is None:
             return None
@@ -56,4 +57,5 @@ class DeepSeekTemplate:
         memo = Memo(parsed.trail, self)
         made = memo.each(keys, encode)
         memo.keep()
+        run.report.caches.append(("template", *memo.hits_and_misses()))
         return conversation.as_prompt([BOS, *[text for text, _ in made]])

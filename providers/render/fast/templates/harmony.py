@@ -14,6 +14,7 @@ from ....upstream.harmony import HarmonyCalls
 from ....upstream.paused_call import PromptSpec
 from ...memory.memo import Memo
 from ...parsed import Parsed
+from ...run import Run
 
 _PART_BYTES = 200
 
@@ -29,7 +30,7 @@ class HarmonyTemplate:
         self._calls = HarmonyCalls(online)
         self._next_turn = self._calls.next_turn()
 
-    def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed) -> Json:
+    def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed, run: Run) -> Json:
         calls, memo = self._calls, Memo(parsed.trail, self)
         request = spec.inputs[0]
         first, rest = calls.opening(spec, parsed.messages)
@@ -37,7 +38,8 @@ class HarmonyTemplate:
         def build_preamble(_: object) -> tuple[tuple[str, list[Any], Any], int]:
             made = calls.preamble(spec, first)
             text = calls.describe(made)
-            return (text, made, request), 5 * len(text)  # The request keeps its ID its own.
+            # Holding the request keeps Python from giving its `id`, a part of the key, to another.
+            return (text, made, request), 5 * len(text)
 
         def encode_preamble(_: str) -> tuple[bytes, int]:
             ids = calls.encode(preamble)
@@ -56,6 +58,7 @@ class HarmonyTemplate:
         keys = list(zip(rest, calls.calls_answered(spec, rest), strict=True))
         parts = [part for made in memo.each(keys, encode) for part in made]
         memo.keep()
+        run.report.caches.append(("template", *memo.hits_and_misses()))
         # Reasoning is dropped once a final answer has followed it.
         final = max([-1, *[at for at, part in enumerate(parts) if part.is_final_answer]])
         kept = [part.ids for at, part in enumerate(parts) if at > final or not part.is_analysis]

@@ -14,6 +14,7 @@ from ....upstream.paused_call import PromptSpec
 from ...memory.compare import same_items
 from ...memory.trails import NO_TRAIL
 from ...parsed import Parsed
+from ...run import Run
 from .resumable import LoopRuns, ResumableTemplate, weight_of
 
 _TURN_BYTES = 200  # transformers may give the template a copy of a turn.
@@ -40,7 +41,9 @@ class JinjaTemplate:
         except TemplateSyntaxError as error:
             raise StepAside(f"the template does not compile: {error}") from error
 
-    def render(self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed) -> Json:
+    def render(
+        self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed, run: Run
+    ) -> Json:
         assert conversation
         params, turns = spec.chat_params, conversation.turns
         last: _Rendered | None = parsed.trail.recall(self)
@@ -62,6 +65,8 @@ class JinjaTemplate:
             seen, loops = last.seen[: same_items(call.turns, last.call.turns)], last.loops
         seen += as_template_sees(call.turns[len(seen) :])
         pieces, loops = template.render(call.variables | {"messages": seen}, loops)
+        skipped = sum([loop.skipped for loop in loops.values()])
+        run.report.caches.append(("template", skipped, max(len(pieces) - skipped, 0)))
         weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen)
         parsed.trail.keep(self, _Rendered(params, call, seen, loops), weight)
         return conversation.as_prompt(pieces)

@@ -16,13 +16,16 @@ from ....upstream.paused_call import PromptSpec
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed
+from ...run import Run
 
 
 class MistralTemplate:
     def __init__(self, online: OnlineRenderer) -> None:
         self._calls = MistralCalls(online.renderer)
 
-    def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed) -> Json | None:
+    def render(
+        self, spec: PromptSpec, _: Conversation | None, parsed: Parsed, run: Run
+    ) -> Json | None:
         if not (parsed.messages and (params := spec.chat_params)) or parsed.may_wait:
             return None
         calls, memo = self._calls, Memo(parsed.trail, self)
@@ -35,22 +38,23 @@ class MistralTemplate:
         steps = _RememberedSteps(calls, memo, params.chat_template_kwargs.get("tools"))
         ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
         memo.keep()
+        run.report.caches.append(("template", *memo.hits_and_misses()))
         return {"prompt_token_ids": PackedIds(ids)}
 
 
 class _RememberedSteps:
-    """A negative ID stands for a run of tokens, so that they never become Python objects.
+    """A negative ID stands for a chunk of tokens, so that they never become Python objects.
 
     A value whose key holds an object's ID also holds the object, so that no other gets that ID.
     """
 
     def __init__(self, calls: MistralCalls, memo: Memo, tools: object) -> None:
         self._calls, self._memo, self._tools = calls, memo, tools
-        self._runs: list[bytes] = []
+        self._chunks: list[bytes] = []
 
     def expand(self, ids: list[int]) -> bytes:
-        runs = self._runs
-        return b"".join([runs[-1 - one] if one < 0 else one.to_bytes(4, "little") for one in ids])
+        chunks = self._chunks
+        return b"".join([chunks[-1 - one] if one < 0 else one.to_bytes(4, "little") for one in ids])
 
     def text(self, text: str) -> list[int]:
         def tokenize(_: str) -> tuple[bytes, int]:
@@ -66,12 +70,14 @@ class _RememberedSteps:
 
         return self._stand_in(self._memo.one(("message", id(message), early), encoded)[0])
 
-    def run(self, run: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]) -> list[Any]:
+    def neighbours(
+        self, messages: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]
+    ) -> list[Any]:
         def merged(_: object) -> tuple[tuple[list[Any], list[Any]], int]:
             made = merge()
-            return (made, run.copy()), weigh(made)
+            return (made, messages.copy()), weigh(made)
 
-        return self._memo.one(("run", *map(id, run), *call_ids), merged)[0]
+        return self._memo.one(("neighbours", *map(id, messages), *call_ids), merged)[0]
 
     def tools(self, check: Callable[[], None]) -> None:
         """mistral_common holds each tool's schema against the whole of JSON Schema's own."""
@@ -83,5 +89,5 @@ class _RememberedSteps:
         self._memo.one(exact_bytes(self._tools) or object(), checked)
 
     def _stand_in(self, ids: bytes) -> list[int]:
-        self._runs.append(ids)
-        return [-len(self._runs)]
+        self._chunks.append(ids)
+        return [-len(self._chunks)]

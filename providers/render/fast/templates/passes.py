@@ -53,6 +53,8 @@ class LoopRun(msgspec.Struct):
     pieces: list[str]
     """The text of each pass."""
     checkpoints: list[_Checkpoint]
+    skipped: int = 0
+    """How many of its passes were taken from the last render."""
 
 
 class Passes:
@@ -197,6 +199,7 @@ class Passes:
         for items, reach in zip(run.lists, checkpoint.reaches, strict=True):
             self._reach(items, reach)
         run.pieces.extend(last.pieces[: checkpoint.passes])
+        run.skipped = checkpoint.passes
         self._pieces += run.pieces
 
     def _take_checkpoint(self, run: LoopRun, namespaces: list[Json]) -> None:

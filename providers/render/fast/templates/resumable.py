@@ -3,6 +3,9 @@
 from sys import getsizeof
 from typing import Any
 
+from jinja2 import nodes
+
+from .....core.fast_paths import StepAside
 from .....core.requests import Json
 from ....upstream.jinja import sandbox_for
 from .loops import rewrite
@@ -19,6 +22,9 @@ class ResumableTemplate:
         methods = Passes.run, Passes.item, Passes.whole, Passes.compare_length
         sandbox.filters = sandbox.filters | {f"passes.{one.__name__}": one for one in methods}
         tree = sandbox.parse(source)
+        if any(isinstance(one.target, nodes.NSRef) for one in tree.find_all(nodes.AssignBlock)):
+            # For a block, Jinja does not check that the target is a namespace.
+            raise StepAside("the template could change the messages that it is given")
         self._plan = rewrite(tree)
         tree.set_environment(sandbox)
         self._sandbox, self._template = sandbox, sandbox.from_string(tree)

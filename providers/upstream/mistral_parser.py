@@ -1,0 +1,35 @@
+"""Mistral's output parser, less what it needs only for output. Rendering has it read requests."""
+
+from typing import Any
+
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.utils.mistral import is_mistral_tokenizer
+
+
+def lighten_parser(online: OnlineRenderer) -> None:
+    """Changes `online` and its renderer, which must be copies."""
+    if online.parser and is_mistral_tokenizer(online.renderer.tokenizer):
+        tokenizer = without_special_tokens(online.renderer.tokenizer)
+        online.renderer.get_tokenizer = lambda: tokenizer
+        online.parser = _without_json_stream(online.parser)
+
+
+def without_special_tokens(tokenizer: Any) -> Any:
+    """A new parser compiles a pattern for each one, which for Mistral's thousand takes 100 ms."""
+    kind = type(tokenizer)
+    twin: Any = object.__new__(type(kind.__name__, (kind,), {"all_special_tokens": ()}))
+    vars(twin).update(vars(tokenizer))
+    return twin
+
+
+def _without_json_stream(stock: Any) -> type:
+    """For older tokenizers the parser and ijson hold each other, out of the collector's sight."""
+
+    class Parser(stock):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            for part in (self._tool_parser, self._reasoning_parser):
+                if engine := getattr(part, "_parser_engine", None):
+                    engine.parse_coro = None
+
+    return Parser
