@@ -39,7 +39,7 @@ def measure(
     for first in range(0, len(chats), size):
         for name, server in servers.items():
             step = workload.stock_takes_one_in if name == STOCK else 1
-            numbers = range(len(chats))[first + step // 2 : first + size : step]
+            numbers = [n for n in range(len(chats))[first : first + size] if n % step == step // 2]
             calls, replies = server.calls(workload, [chats[number] for number in numbers]), []
             server.connect()
             before = sum(server.cpu())
