@@ -6,13 +6,13 @@ import json
 import random
 import sysconfig
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count, cycle, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from tests.support.bodies import prose
+from tests.support.bodies import picture, prose
 from tests.support.vocabularies import package_file
 
 MODEL_NAME = "bench"
@@ -112,6 +112,20 @@ class Conversations:
     def _odd_image(self) -> Iterator[dict]:
         for width in self._sizes:
             yield {"messages": [self._showing(self._photo(width, 2_000_000 // width))]}
+
+    def _phone_photo(self) -> Iterator[dict]:
+        """With a short clip, a maker's tag or padding after the file's end."""
+        for number in count():
+            clip = b"\0\0\0\x18ftypmp42" + self._random.randbytes(200_000)
+            tag = b"Image_UTC_Data%dSEFT" % self._random.getrandbits(40)
+            after = (clip, tag, b"\xff" * 4096)[number % 3]
+            yield {"messages": [self._showing(self._photo(1920, 1080) + after)]}
+
+    def _mixed_images(self) -> Iterator[dict]:
+        for kind in cycle(("gif", "tiff", "bmp")):
+            icon = picture((32, 32), kind=kind, seed=self._random.getrandbits(32))
+            photos = [self._photo(1920, 1080) for _ in range(2)]
+            yield {"messages": [self._showing(*photos, icon)]}
 
     def _image_chat(self) -> Iterator[dict]:
         for _ in count():

@@ -68,7 +68,9 @@ WORKLOADS = {
     "agent_deepseek": replace(_AGENT, model="deepseek-v4"),
     "agent_gpt_oss": replace(_AGENT, model="gpt-oss"),
     "agent_mistral": replace(_AGENT, model="mistral", rewrite=for_mistral),
-    "new_image": Workload("new_image", 40, "qwen2.5-vl"),
-    "odd_image": Workload("odd_image", 40, "qwen2.5-vl"),
-    "image_chat": Workload("image_chat", 40, "qwen2.5-vl"),
+    "new_image": Workload("new_image", 96, "qwen2.5-vl", stock_takes_one_in=3),
+    "odd_image": Workload("odd_image", 96, "qwen2.5-vl", stock_takes_one_in=3),
+    "image_chat": Workload("image_chat", 80, "qwen2.5-vl"),
+    "phone_photo": Workload("phone_photo", 96, "qwen2.5-vl", stock_takes_one_in=4),
+    "mixed_images": Workload("mixed_images", 48, "qwen2.5-vl", stock_takes_one_in=2),
 }

@@ -88,7 +88,10 @@ def _converted(action: argparse.Action, text: str) -> object:
 
 
 def add_server_flags(
-    parser: argparse.ArgumentParser, grpc: str | None, http: str, max_body_mb: float = 32
+    parser: argparse.ArgumentParser,
+    grpc: str | None,
+    http: str,
+    max_body_mb: float = ServerSettings().max_body_mb,
 ) -> None:
     parser.set_defaults(default_grpc=grpc, default_http=http, default_body_mb=max_body_mb)
     seconds = bounded(float, 0)
@@ -103,7 +106,7 @@ def add_server_flags(
     add(
         "--max-body-mb",
         "MIB",
-        f"the largest request (default: {max_body_mb})",
+        f"the largest request (default: {max_body_mb:g})",
         type=bounded(float, 0.001),
     )
     add("--max-connection-age", "SECONDS", "make clients reconnect after this", type=seconds)

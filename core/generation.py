@@ -31,6 +31,7 @@ class ImageInput:
     is_embed: list[bool]
     tensors: bytes
     source: bytes
+    uuid: str | None = None
 
     @property
     def embeddings(self) -> int:

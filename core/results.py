@@ -58,6 +58,8 @@ class Rendered(msgspec.Struct):
     set_by_client: list[str] = []
     sources: list[bytes] = []
     """The images' files, in the order of their hashes, if they were asked for."""
+    uuids: list[str | None] = []
+    """Of the `sources`, if any has one."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
     block_hashes: Digests | None = None

@@ -7,7 +7,8 @@ from .generation import Chunking
 from .requests import Payload
 
 MIB = 1 << 20
-_CACHE_SHARES = {"conversations": 0.6, "settings": 0.08, "tensors": 0.3, "layouts": 0.02}
+_CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.2, "layouts": 0.02}
+_UUID_CACHE_SHARE = 0.12
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +25,7 @@ class ServerSettings:
     http: Address | None = None
     admin: Address | None = None
     socket_mode: int = 0o660
-    max_body_mb: float = 32
+    max_body_mb: float = 128
     max_connection_age: float = 0
     drain_delay: float = 0
     drain_timeout: float = 20
@@ -71,13 +72,18 @@ class RenderSettings:
         """One worker's budget for one of its caches."""
         return int(self.cache_mb * MIB / self.workers * _CACHE_SHARES[cache])
 
+    @property
+    def uuid_cache_bytes(self) -> int:
+        """The budget for the files of images with a uuid, which all workers share."""
+        return int(self.cache_mb * MIB * _UUID_CACHE_SHARE)
+
 
 @dataclass(frozen=True, slots=True)
 class QueueSettings:
     """How the front admits and watches work."""
 
     max_queue: int = 256
-    max_queue_mb: float = 256
+    max_queue_mb: float = 512
     render_timeout: float = 30
     audit_every: int = 0
 

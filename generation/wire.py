@@ -111,7 +111,10 @@ def _images(prompt: RenderedPrompt) -> list[ImageInput]:
     images, end = [], 0
     for index, one in enumerate(prompt.features):
         mask = one.is_embed[:]
-        image = ImageInput(index, one.hash, one.offset, one.length, mask, one.tensors, one.source)
+        uuid = one.uuid if one.HasField("uuid") else None
+        image = ImageInput(
+            index, one.hash, one.offset, one.length, mask, one.tensors, one.source, uuid
+        )
         if one.modality != "image":
             raise image.error(f"is {one.modality!r}, and only images are supported")
         if not (image.tensors or image.source):

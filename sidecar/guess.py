@@ -4,10 +4,11 @@ import re
 import zlib
 from itertools import islice
 
-from google.protobuf.message import DecodeError
-
 from tokenside.v1 import render_pb2
 
+from ..core.errors import RequestError
+from ..serving.messages import parse
+from . import decode
 from .frames import Kind
 
 _HEAD_BYTES = 1 << 17
@@ -39,13 +40,15 @@ def is_heavy(kind: Kind, body: bytes, layout_on: bool, http_tensors: bool) -> bo
             return False
         tensors = b'"tensors"' in body or (http_tensors and not _LAYOUT_ONLY.search(body))
         return tensors or not layout_on
-    if kind is not Kind.GRPC_CHAT:
-        return kind in (Kind.GRPC_MESSAGES, Kind.GRPC_RESPONSES) and b"image/" in body
-    try:
-        request = render_pb2.RenderChatRequest.FromString(body)
-    except DecodeError:
+    if kind not in (Kind.GRPC_CHAT, Kind.GRPC_MESSAGES, Kind.GRPC_RESPONSES):
         return False
-    if layout_on and request.options.media_payload != render_pb2.MEDIA_PAYLOAD_TENSORS:
+    try:
+        if layout_on and decode.media_payload(kind, body) != render_pb2.MEDIA_PAYLOAD_TENSORS:
+            return False
+        if kind is not Kind.GRPC_CHAT:
+            return b"image/" in body
+        request = parse(render_pb2.RenderChatRequest, body)
+    except RequestError:
         return False
     # Bounded, since this runs on the loop that answers health checks.
     latest = islice(reversed(request.chat.messages), _LOOKS)

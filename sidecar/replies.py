@@ -52,7 +52,7 @@ def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
         return pieces
     prompt = prompt_pb2.RenderedPrompt(text=result.text)
     if result.features:
-        _add_features(prompt, result.features, result.sources)
+        _add_features(prompt, result.features, result)
     if result.sources:
         prompt.media_options.mm_processor_kwargs_json = _json(result.mm_processor_kwargs or None)
         prompt.media_options.media_io_kwargs_json = _json(result.media_io_kwargs or None)
@@ -76,7 +76,7 @@ def _block_hashes(digests: Digests) -> list[bytes]:
     return [listed.tobytes(), *field(_LOW_BITS, low_bits.tobytes())]
 
 
-def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, sources: list[bytes]) -> None:
+def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, result: Rendered) -> None:
     for modality, index, span in in_prompt_order(media):
         feature = prompt.features.add(
             modality=modality, hash=media["mm_hashes"][modality][index], **span
@@ -85,8 +85,10 @@ def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, sources: l
             feature.tensors = pybase64.b64decode(tensors, validate=True)
         if media["mm_metadata"] and (metadata := media["mm_metadata"][modality][index]):
             feature.metadata = pybase64.b64decode(metadata, validate=True)
-        if sources:
-            feature.source = sources[index]
+        if result.sources:
+            feature.source = result.sources[index]
+        if result.uuids and (uuid := result.uuids[index]) is not None:
+            feature.uuid = uuid
 
 
 def _json(value: object) -> str:

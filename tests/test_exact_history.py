@@ -111,14 +111,13 @@ def test_requests_that_change_how_messages_are_read(pair):
 def test_images_that_come_back(pair):
     files = [picture((200, 60), seed=11), picture((90, 120), "RGBA", "png", seed=12)]
     first, second = (user([image(file), text("Look.")]) for file in files)
-    check = pair.renders if pair.name == "qwen2-vl" else lambda body: remembered(pair, body)
     for turns in (
         [first],
         [first, answer("So."), second],
         [second, answer("So."), first, answer("So."), first],
     ):
         body = chat(OPENING, answer("Read."), *turns, mm_payload="none")
-        check(body)
+        remembered(pair, body)
     sources = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
     assert [feature.source for feature in sources] == [files[1], files[0], files[0]]
     on_black = body | {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}

@@ -1,125 +1,21 @@
-"""Images against stock vLLM, and which path rendered them."""
+"""The layout of images on each family against stock vLLM, and which path made it."""
 
-import io
-import random
-import struct
-import zlib
+import itertools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, PngImagePlugin
 
 from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
 
-from .support.bodies import chat, damaged_file, exif, image, look, picture, text
+from .support.bodies import chat, exif, image, look, picture, text
+from .support.image_files import AFTER_THE_END
 from .support.media_host import MediaHost
 from .support.pair import FAMILIES, on
 
 each_family = on(*FAMILIES)
 WIDE = (200, 60)
-XMP = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
-
-
-def laid_out(pair, body):
-    """Asserts stock's reply, and that no pixel was decoded for it."""
-    assert "image_layout" in pair.paths_on
-    return pair.renders(body)["features"]
-
-
-def decoded(pair, body, reason):
-    """Asserts stock's reply, and that the file went to vLLM's loader."""
-    pair.renders(body, aside={"image_layout": reason})
-
-
-def png_chunk(kind, data):
-    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-
-
-def before_end(png, chunk):
-    return png[:-12] + chunk + png[-12:]
-
-
-def animation(kind):
-    return picture(kind=kind, save_all=True, append_images=[Image.new("RGB", (64, 48), "red")])
-
-
-@each_family
-def test_every_orientation(pair):
-    laid_out(pair, look(*(picture(WIDE, exif=exif(turn)) for turn in range(0, 5))))
-    laid_out(pair, look(*(picture(WIDE, exif=exif(turn)) for turn in range(5, 10))))
-    laid_out(pair, look(*(picture(WIDE, kind=kind, exif=exif(6)) for kind in ("png", "webp"))))
-
-
-@each_family
-def test_orientation_in_xmp_and_junk_in_exif(pair):
-    info = PngImagePlugin.PngInfo()
-    info.add_itxt("XML:com.adobe.xmp", XMP.decode())
-    laid_out(pair, look(picture(WIDE, xmp=XMP), picture(WIDE, kind="png", pnginfo=info)))
-    junk = [b"Exif\0\0junk", exif(6)[:-7], b"Exif\0\0MM\0*\xff\xff\xff\xff"]
-    laid_out(pair, look(*(picture(WIDE, exif=block, xmp=XMP) for block in junk)))
-    laid_out(pair, look(*(picture(WIDE, kind="webp", exif=block) for block in junk)))
-
-
-@on("qwen2.5-vl")
-@settings(max_examples=60)
-@given(seed=st.integers(0, 2**32), kind=st.sampled_from(["jpeg", "png", "webp"]))
-def test_damaged_exif(pair, seed, kind):
-    """Pillow gives up on the turn if it cannot write the other tags back."""
-    tags = Image.Exif()
-    tags.update({0x0112: 6, 0x010F: "Maker", 0x011A: 72.0, 0x0128: 2, 0x0132: "2020:01:01"})
-    block, chance = bytearray(tags.tobytes()), random.Random(seed)
-    for _ in range(2):
-        block[chance.randrange(14, len(block))] = chance.choice([0, 1, 2, 3, 5, 7, 255])
-    pair.renders(look(picture((300, 29), kind=kind, exif=bytes(block)), mm_payload="metadata"))
-
-
-@each_family
-def test_colour_modes(pair):
-    files = [picture(mode=mode, kind="png") for mode in ("1", "L", "LA", "P", "RGBA", "I;16")]
-    files += [picture(mode="L"), picture(mode="CMYK"), picture(progressive=True)]
-    files += [picture(mode="RGBA", kind="webp"), picture(kind="webp", lossless=True)]
-    files += [
-        picture(mode=mode, kind="png", transparency=key)
-        for mode, key in (("P", 0), ("L", 7), ("RGB", (1, 2, 3)), ("P", b"\0\x80"))
-    ]
-    for start in range(0, len(files), 5):
-        laid_out(pair, look(*files[start : start + 5]))
-
-
-@each_family
-def test_odd_files_go_to_vllms_loader(pair):
-    png = picture(WIDE, kind="png")
-    decoded(pair, look(animation("gif"), picture(kind="bmp")), "format")
-    decoded(pair, look(animation("png"), animation("webp"), picture()), "animated")
-    decoded(pair, look(before_end(png, png_chunk(b"eXIf", exif(6)[6:]))), "late_metadata")
-    decoded(pair, look(picture() + b"a camera's trailer"), "cut_short")
-    laid_out(
-        pair, look(before_end(png, png_chunk(b"tEXt", b"date:create\x002020")), animation("mpo"))
-    )
-
-
-@each_family
-def test_files_that_are_cut_short(pair):
-    for kind in ("jpeg", "png", "webp"):
-        whole = picture((300, 200), kind=kind)
-        pair.refuses(look(whole[: len(whole) // 2]))
-        for size in (3, 30, len(whole) - 13, len(whole) - 1):
-            pixels_are_whole = kind == "png" and size > 30
-            aside = {"image_layout": "cut_short"}
-            pair.renders_if(pixels_are_whole, look(whole[:size]), aside=aside)
-    pair.refuses(look(b"not an image"))
-    pair.refuses(look("data:image/png;base64,!!"))
-    pair.refuses(look("data:image/png,raw"))
-
-
-@on("qwen2.5-vl")
-def test_damage_inside_the_pixels_is_the_one_difference(pair):
-    body = look(damaged_file())
-    assert pair.stock.post("/v1/chat/completions/render", body)[0] == 400
-    assert pair.client.chat(body).features
-    pair.refuses(body | {"mm_payload": "tensors"})
 
 
 @each_family
@@ -134,36 +30,72 @@ def test_damage_inside_the_pixels_is_the_one_difference(pair):
     ids=["tiny", "thin", "near a multiple", "over the cap"],
 )
 def test_sizes(pair, sizes):
-    laid_out(pair, look(*map(picture, sizes)))
+    pair.lays_out(look(*map(picture, sizes)))
 
 
 @each_family
 def test_a_shape_that_some_processors_refuse(pair):
-    pair.renders_if(not pair.name.startswith("qwen"), look(picture((2, 500))))
+    pair.renders_if(not (is_qwen(pair) or pair.name == "glm4.6v"), look(picture((2, 500))))
+    if pair.name == "mistral3":
+        pair.refuses(look(picture((1, 2000))))
 
 
+AREA = {"shortest_edge": 9000, "longest_edge": 70_000}
+QWEN_OPTIONS = [
+    {"max_pixels": 50176},
+    {"min_pixels": 200704},
+    {"min_pixels": 784, "max_pixels": 9000},
+    {"size": AREA},
+    {"size": AREA, "max_pixels": 200_000},
+]
 OPTIONS = {
-    "qwen": [
-        {"max_pixels": 50176},
-        {"min_pixels": 200704},
-        {"min_pixels": 784, "max_pixels": 9000},
+    "smolvlm": [
+        {"do_image_splitting": False},
+        {"do_image_splitting": True},
+        {"size": {"longest_edge": 1024}},
     ],
-    "smol": [{"do_image_splitting": False}, {"do_image_splitting": True}],
-    "gemm": [{"do_pan_and_scan": True}, {"do_pan_and_scan": False}],
-    "llav": [],
+    "gemma3": [{"do_pan_and_scan": True}, {"do_pan_and_scan": False}],
+    "gemma4": [{"max_soft_tokens": 70}, {"max_soft_tokens": 1120}],
+    "llama4": [{"max_patches": 1}, {"max_patches": 5}],
+    "mistral3": [{"size": {"longest_edge": 448}}, {"size": {"longest_edge": 700}}],
+    "glm4.6v": [{"size": AREA}],
+    "internvl": [{"max_dynamic_patch": 1}, {"max_dynamic_patch": 4}],
 }
+IMAGE_TOKENS = {
+    "gemma3": "<start_of_image>",
+    "mistral3": "[IMG]",
+    "internvl-hf": "<IMG_CONTEXT>",
+    **dict.fromkeys(["gemma4", "llama4", "glm4.6v"], "<|image|>"),
+}
+
+
+def is_qwen(pair):
+    return pair.name.startswith("qwen")
+
+
+def options_of(pair):
+    return QWEN_OPTIONS if is_qwen(pair) else OPTIONS.get(pair.name, [])
 
 
 @each_family
 def test_options_and_backgrounds_enter_the_hash(pair):
     file = picture((900, 300), "RGBA", "png")
     variants = [{}, {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}]
-    variants += [{"mm_processor_kwargs": options} for options in OPTIONS[pair.name[:4]]]
-    hashes = [laid_out(pair, look(file, **fields))["mm_hashes"]["image"][0] for fields in variants]
+    variants += [{"mm_processor_kwargs": options} for options in options_of(pair)]
+    hashes = [pair.lays_out(look(file, **fields))["mm_hashes"]["image"][0] for fields in variants]
     assert len(set(hashes)) == len(variants)
-    decoded(pair, look(file, mm_processor_kwargs={"do_convert_rgb": True}), "options")
+    for fields in (
+        {
+            "mm_processor_kwargs": {
+                "use_thumbnail" if pair.name == "internvl" else "do_convert_rgb": True
+            }
+        },
+        {"media_io_kwargs": {"image": {"image_mode": None}}},
+    ):
+        pair.renders(look(picture(), **fields), aside={"image_layout": "options"})
     wrong = look(file, mm_processor_kwargs={"max_pixels": "many"})
-    pair.renders_if(not pair.name.startswith("qwen"), wrong, aside={"image_layout": "options"})
+    takes_any = not (is_qwen(pair) or pair.name == "internvl")
+    pair.renders_if(takes_any, wrong, aside={"image_layout": "options"})
 
 
 @on(*FAMILIES, "llava-next", "pixtral", "no-fast-paths")
@@ -174,8 +106,11 @@ def test_tensors_and_metadata_of_a_repeated_image(pair):
     for _ in range(2):
         reply = pair.renders(look(*[file] * count, mm_payload="tensors", **small))
         assert all(reply["features"]["kwargs_data"]["image"])
-    has_metadata = pair.name not in ("llava", "pixtral") or not at_least(0, 35)
-    aside = {} if pair.name in FAMILIES else {"image_layout": "tensors"}
+    has_metadata = pair.name not in ("llava", "pixtral", "gemma4", "mistral3") or not at_least(
+        0, 35
+    )
+    is_laid_out = pair.name in FAMILIES and not pair.name.startswith("internvl")
+    aside = {} if is_laid_out else {"image_layout": "tensors"}
     pair.renders_if(has_metadata, look(file, picture(WIDE), mm_payload="metadata"), aside=aside)
     pair.renders(look(file, picture(WIDE)))
 
@@ -189,7 +124,7 @@ def test_metadata_needs_no_pixels(pair):
 
 @each_family
 def test_a_question_that_quotes_the_image_token(pair):
-    token = {"qwen": "<|image_pad|>", "gemm": "<start_of_image>"}.get(pair.name[:4], "<image>")
+    token = "<|image_pad|>" if is_qwen(pair) else IMAGE_TOKENS.get(pair.name, "<image>")
     quote, part = text(f"What does {token} mean?"), image(picture())
     for parts in ([quote, part], [part, quote], [part, quote, part], [quote]):
         pair.renders(chat(parts, mm_payload="none"))
@@ -205,7 +140,7 @@ def test_images_with_nothing_between_them(pair):
 def test_spans_with_wrappers_keep_their_mask(pair):
     """Before 0.35 stock's reply has no masks, but its tensors' path here has vLLM's own."""
     body = look(picture(WIDE))
-    laid_out(pair, body)
+    pair.lays_out(body)
     (span,) = pair.client.chat(body).features
     (processed,) = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_TENSORS").features
     assert span.is_embed == processed.is_embed
@@ -218,33 +153,14 @@ def test_images_across_turns_with_uuids_and_truncation(pair):
     first["image_url"]["detail"] = "low"
     answer = {"role": "assistant", "content": "A pattern.\n\n"}
     body = chat([text("Look\n"), first], answer, [second, text("\n\nAnd this?")], mm_payload="none")
-    assert laid_out(pair, body)["mm_hashes"]["image"][1] == (
+    assert pair.lays_out(body)["mm_hashes"]["image"][1] == (
         "uuid:photo-2" if at_least(0, 35) else "photo-2"
     )
     size = len(pair.renders(body)["token_ids"])
-    for limit in (size - 1, size // 2):
+    for limit in (size - 1, 30):
         for side in ("left", "right"):
             cut = body | {"truncate_prompt_tokens": limit, "truncation_side": side}
             pair.renders_if(limit == size - 1, cut)  # vLLM never cuts a span.
-
-
-@on("qwen2.5-vl")
-def test_a_uuid_stands_for_the_first_image_that_had_it(pair):
-    def named(source):
-        return chat([{"type": "image_url", "image_url": source, "uuid": "kept"}], mm_payload="none")
-
-    pair.refuses(named(None))
-    first = laid_out(pair, named(image(picture(WIDE))["image_url"]))
-    assert laid_out(pair, named(image(picture((400, 400)))["image_url"])) == first
-    assert pair.renders(named(None), typed=False)["features"] == first
-
-
-@on("qwen2.5-vl")
-def test_a_6_mb_inline_image(pair):
-    file = io.BytesIO()
-    Image.frombytes("RGB", (1500, 1400), random.Random(0).randbytes(6_300_000)).save(file, "png")
-    assert file.tell() > 6_000_000
-    laid_out(pair, look(file.getvalue()))
 
 
 @on("qwen2.5-vl", "pixtral")
@@ -252,8 +168,7 @@ def test_urls_and_source_bytes(pair):
     files = [picture(WIDE, seed=5), picture(seed=6), picture(kind="gif")]
     with MediaHost() as host:
         body = look(host.url(files[0], delay=0.1), files[1], host.url(files[2]))
-        aside = {"image_layout": "format", "history": "download"}
-        pair.renders(body, aside=aside)
+        pair.renders(body, aside={"history": "download"}, may_step_aside=["image_layout"])
         host.hits.clear()
         prompt = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
         assert len(host.hits) == 2  # Once each, also where the tokenizer reads images itself.
@@ -299,11 +214,14 @@ def test_the_start_up_check_decides_for_other_families(pair):
     assert layout.enabled or (pair.name == "pixtral" and layout.reason)
 
 
+DECODED_KINDS = ("gif", "tiff")
+_NEW_SEEDS = itertools.count(1000)  # A file is decoded only the first time that it is seen.
 sides = st.integers(1, 60) | st.integers(60, 1400)
 forms = st.sampled_from(
     [("jpeg", mode) for mode in ("RGB", "L", "CMYK")]
     + [("png", mode) for mode in ("RGB", "RGBA", "L", "LA", "P", "1")]
     + [("webp", mode) for mode in ("RGB", "RGBA")]
+    + [(kind, mode) for kind in DECODED_KINDS for mode in ("RGB", "L")]
 )
 
 
@@ -311,12 +229,19 @@ forms = st.sampled_from(
 def files(draw):
     size = draw(st.tuples(sides, sides).filter(lambda size: max(size) < 100 * min(size)))
     kind, mode = draw(forms)
-    return picture(size, mode, kind, draw(st.integers(0, 9)), exif=exif(draw(st.integers(1, 8))))
+    seed, turn = draw(st.integers(0, 9)), draw(st.integers(1, 8))
+    if kind in DECODED_KINDS:
+        return picture(size, mode, kind, next(_NEW_SEEDS), exif=exif(turn)), True
+    after = draw(st.sampled_from([b"", b"", *AFTER_THE_END])) if kind != "webp" else b""
+    return picture(size, mode, kind, seed, exif=exif(turn)) + after, False
 
 
 @on(*FAMILIES, "llava-next")
 @settings(max_examples=15)
 @given(images=st.lists(files(), min_size=1, max_size=3), choice=st.integers(0, 5))
 def test_generated_images(pair, images, choice):
-    options = OPTIONS[pair.name[:4]][choice : choice + 1]
-    laid_out(pair, look(*images, **({"mm_processor_kwargs": options[0]} if options else {})))
+    options = options_of(pair)[choice : choice + 1]
+    fields = {"mm_processor_kwargs": options[0]} if options else {}
+    count = sum(is_decoded for _, is_decoded in images)
+    body = look(*(file for file, _ in images), **fields)
+    pair.lays_out(body, decoding={"format": count} if count else {})

@@ -33,18 +33,6 @@ def as_text(body):
     return {"tools": []} | body
 
 
-def lookups(pair, call):
-    """By cache, the hits and misses of what `call` sends."""
-    before = pair.sidecar.metrics()
-    call()
-    grown = {
-        key[1:]: value - before[key]
-        for key, value in pair.sidecar.metrics().items()
-        if key[0] == "tokenside_cache_lookups_total"
-    }
-    return {name: (grown[name, "hit"], grown[name, "miss"]) for name, _ in grown}
-
-
 def agent(number, steps, **fields):
     words = prose()[number * 9000 :]
     messages = [user(f"{number} {words[:3000]}")]
@@ -113,7 +101,7 @@ def test_a_turn_costs_what_is_new_in_it(pair, form):
         return pair.client.chat(to_typed(body) if form == "typed" else body)
 
     send(8)
-    counts = lookups(pair, lambda: send(9))
+    counts = pair.lookups(lambda: send(9))
     assert counts["messages"][1] == (3 if form == "messages" else 2)  # One has lost its cache mark.
     assert counts["settings"] == (1, 0)
     assert counts["template"][0] > counts["template"][1]
@@ -128,7 +116,7 @@ def test_a_late_edit_and_a_changed_first_line_cost_only_themselves(pair):
     pair.client.chat(body)
     for at in (-5, 0):
         body["messages"][at]["content"] = "Changed. " + body["messages"][at]["content"]
-        counts = lookups(pair, lambda: pair.client.chat(body))
+        counts = pair.lookups(lambda: pair.client.chat(body))
         assert (counts["messages"][1], counts["segments"][1]) == (1, 1)
         pair.renders(body)
 
@@ -155,8 +143,8 @@ def test_nothing_is_shared_between_cache_salts(pair, where):
 
     send("")
     for salt in "ab":
-        assert not any(hits for hits, _ in lookups(pair, lambda s=salt: send(s)).values())
-    assert lookups(pair, lambda: send("a"))["segments"][1] == 0
+        assert not any(hits for hits, _ in pair.lookups(lambda s=salt: send(s)).values())
+    assert pair.lookups(lambda: send("a"))["segments"][1] == 0
 
 
 @on("qwen2.5")
@@ -223,7 +211,7 @@ def test_completions_that_grow_and_change(pair):
         pair.renders({"prompt": prompt, "add_special_tokens": chance.random() < 0.5})
     prompt += "<|im_start|><|eot_id|>" * 600
     pair.client.completion({"prompt": prompt})
-    assert lookups(pair, lambda: pair.client.completion({"prompt": prompt + "."}))["segments"][0]
+    assert pair.lookups(lambda: pair.client.completion({"prompt": prompt + "."}))["segments"][0]
 
 
 @on("smollm2")
@@ -245,7 +233,7 @@ def test_images_in_the_first_and_the_last_turn(pair):
 
     body = chat(showing(1), {"role": "assistant", "content": "So."}, showing(2), mm_payload="none")
     pair.renders(body)
-    assert lookups(pair, lambda: pair.client.chat(body))["messages"] == (3, 0)
+    assert pair.lookups(lambda: pair.client.chat(body))["messages"] == (3, 0)
 
 
 def test_the_parser_that_adjusts_a_mistral_request_has_no_special_tokens_to_compile():

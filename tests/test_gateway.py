@@ -11,7 +11,7 @@ from tokenside.client import GenerationClient
 from .support.bodies import ask, chat, colour, tool
 from .support.engines import ONE_THREAD, ONE_TILE, stock_engine, together
 from .support.folders import SMOLLM, SMOLVLM
-from .support.pair import HERMES
+from .support.pair import HERMES, ON_GREY
 from .support.processes import BIN, Process, Sidecar, free_port, http_call, tokenside, wait_for
 
 pytestmark = pytest.mark.engine
@@ -188,6 +188,7 @@ def vision():
         "--enable-scale-out",
         "--reasoning-parser",
         "granite",
+        *ON_GREY,
         "--structured-outputs-config",
         reasoning,
     )
@@ -204,6 +205,18 @@ def test_the_same_answer_about_an_image(vision, stream):
     ours, stock = (outcome(server, body, stream) for server in vision[:2])
     assert ours == stock
     assert "red" in ours[0][0]["text"].lower()
+
+
+@IMAGE
+def test_an_image_that_is_sent_once_and_then_named_by_its_uuid(vision):
+    body = GREEDY | ask(colour("green")) | {"model": SMOLVLM, "max_tokens": 4}
+    part = body["messages"][0]["content"][0]
+    part["uuid"] = "green"
+    for _ in ("with its file", "alone"):
+        ours, stock = (outcome(server, body, False) for server in vision[:2])
+        assert ours == stock
+        assert "green" in ours[0][0]["text"].lower()
+        part["image_url"] = None
 
 
 @IMAGE

@@ -76,9 +76,10 @@ def shorten(feature):
         ("TENSORS", shorten, "for each token"),
         ("SOURCE", lambda f: setattr(f, "source", picture(seed=9)), "hash that is not"),
         ("SOURCE", lambda f: setattr(f, "source", b"junk"), "Failed to load"),
+        ("SOURCE", lambda f: setattr(f, "uuid", "other"), "hash that is not"),
         ("SOURCE", shorten, "span that is not"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_features_never_reach_the_engine(rig, payload, spoil, words):
     prompt = render(rig, ask(picture()), payload)

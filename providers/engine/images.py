@@ -13,7 +13,9 @@ from vllm.v1.serial_utils import MsgpackDecoder
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest, ImageInput
 from ...core.requests import Json
-from ..upstream.generation import find_image_spans, image_loader, process_images
+from ..upstream.generation import find_image_spans, process_images
+from ..upstream.image_hashes import is_processed
+from ..upstream.image_loader import image_loader
 from .tensor_rules import TensorRules
 
 _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
@@ -30,7 +32,8 @@ class Images:
         self._placeholder_ids: set[int] = set()
         samples = []
         for size in _SAMPLE_SIZES:
-            result = process_images(renderer, [Image.new("RGB", size)], {}, {}, cached=False)
+            blank = Image.new("RGB", size)
+            result = process_images(renderer, [blank], [None], {}, {}, cached=False)
             content = result.prompt_updates["image"][0][0].content
             ids = torch.tensor(content.full)
             embedded = ids[content.is_embed(content.full)] if content.is_embed else ids
@@ -94,19 +97,26 @@ class Images:
         loader = image_loader(media_options)
         result = process_images(
             self._renderer,
-            [loader.load_bytes(image.source) for image in request.images],
+            [
+                None if self._is_known(image) else loader.load_bytes(image.source)
+                for image in request.images
+            ],
+            [image.uuid for image in request.images],
             request.mm_processor_kwargs,
             media_options,
             cached=True,
         )
         spans = find_image_spans(self._renderer, request.token_ids, result)
         for index, image in enumerate(request.images):
-            # A hash made from the caller's own ID says nothing of the bytes.
+            # An older sidecar gives a uuid only as a hash.
             if image.hash != result.hashes["image"][index] and not image.hash.startswith("uuid:"):
                 raise image.error("has a hash that is not that of its source")
             if index >= len(spans) or spans[index] != _range(image):
                 raise image.error("has a span that is not that of its source")
         return list(result.kwargs["image"])
+
+    def _is_known(self, image: ImageInput) -> bool:
+        return image.uuid is not None and is_processed(self._renderer, image.hash)
 
 
 def _range(image: ImageInput) -> PlaceholderRange:

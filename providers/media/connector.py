@@ -27,6 +27,8 @@ class RequestMedia:
         self.image_reader: ImageReader | None = None
         self.image_files: list[bytes] = []
         """In the order of the messages."""
+        self.image_uuids: list[str | None] = []
+        """Of those files, if any has one and the files were asked for."""
 
     @cached_property
     def downloads(self) -> Downloads:
@@ -48,6 +50,10 @@ class RequestMedia:
         if url.startswith("attachment:"):
             return url in self.attachments
         return url[:5].lower() == "data:"
+
+
+def current_media() -> RequestMedia:
+    return _CURRENT.get()
 
 
 @MEDIA_CONNECTOR_REGISTRY.register("tokenside")

@@ -16,7 +16,7 @@ from .memory.trails import Trails
 if TYPE_CHECKING:
     from .fast.history.known_turns import KnownTurns
     from .fast.history.reader import HistoryReader
-    from .fast.image_layout import ImageLayout
+    from .fast.images.layout import ImageLayout
     from .fast.tokenizer import FastTokenizer
     from .template import FastTemplate
 
@@ -102,7 +102,7 @@ class FastForms:
         return KnownBlocks()
 
     def _layout(self) -> "ImageLayout":
-        from .fast.image_layout import ImageLayout
+        from .fast.images.layout import ImageLayout
 
         limits, cache_bytes = self._settings.limits, self._settings.cache_bytes("layouts")
         return ImageLayout(self._online.renderer, limits, cache_bytes)

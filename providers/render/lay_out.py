@@ -1,5 +1,6 @@
 """The layout stage: expands each media item's placeholder, and finds its span and hash."""
 
+from contextlib import nullcontext
 from time import perf_counter, time
 from typing import TYPE_CHECKING
 
@@ -10,18 +11,21 @@ from vllm.renderers.inputs.preprocess import extract_target_prompt
 from ...core.packed_ids import as_list
 from ...core.requests import Json, Payload
 from ..media.connector import ImageReader
+from ..media.named_images import NamedImages, Names
 from ..upstream.paused_call import PromptSpec
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.image_layout import ImageLayout
+    from .fast.images.layout import ImageLayout
 
 _ONLY_TEXT = {"prompt", "prompt_token_ids"}
 
 
 class LayoutStage:
-    def __init__(self, renderer: BaseRenderer, fast: "ImageLayout | None") -> None:
-        self._renderer, self._fast = renderer, fast
+    def __init__(
+        self, renderer: BaseRenderer, named: NamedImages | None, fast: "ImageLayout | None"
+    ) -> None:
+        self._renderer, self._named, self._fast = renderer, named, fast
         self._has_encoder = renderer.model_config.is_encoder_decoder
 
     def image_reader(self, run: Run) -> ImageReader | None:
@@ -35,16 +39,25 @@ class LayoutStage:
         extract_target_prompt(self._renderer.model_config, prompt).update(spec.extras)
         if not prompt.get("multi_modal_data"):
             return self._stock(prompt, spec)
-        start, engine_input = perf_counter(), None
-        prompt["prompt_token_ids"] = as_list(prompt["prompt_token_ids"])
-        if self._fast:
-            arguments = prompt, spec.tokenize_params, payload, run.report
-            engine_input = run.attempt("image_layout", self._fast.lay_out, *arguments)
-            if engine_input is None:
-                prompt = self._fast.with_pixels(prompt)
-        engine_input = engine_input or self._stock(prompt, spec)
+        start = perf_counter()
+        names = self._named and self._named.names_in(prompt)
+        with names.keeping_new_files(prompt) if names else nullcontext():
+            engine_input = self._with_media(prompt, names, spec, payload, run)
+        if names and payload == "source":
+            names.give_files(prompt, run.media)
         run.report.seconds["media"] = perf_counter() - start
         return engine_input
+
+    def _with_media(
+        self, prompt: Json, names: Names | None, spec: PromptSpec, payload: Payload, run: Run
+    ) -> Json:
+        if self._fast:
+            arguments = prompt, names, spec.tokenize_params, payload, run
+            if engine_input := run.attempt("image_layout", self._fast.lay_out, *arguments):
+                return engine_input
+            prompt = self._fast.with_pixels(prompt)
+        prompt["prompt_token_ids"] = as_list(prompt["prompt_token_ids"])
+        return self._stock(names.with_first_images(prompt) if names else prompt, spec)
 
     def _stock(self, prompt: Json, spec: PromptSpec) -> Json:
         return self._renderer.process_for_engine(

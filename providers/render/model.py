@@ -21,6 +21,7 @@ from .pipeline import Pipeline
 from .read import Reader
 
 if TYPE_CHECKING:
+    from ..media.named_images import NamedImages
     from .stages import Stages
     from .text import TextCodec
 
@@ -41,6 +42,10 @@ class Model:
         self.stock = stock.build_serving(flags, load(config, flags, hash_model))
         self.info = describe(self.stock, hash_model)
 
+        self._named_images = None
+        if "image" in self.info.modalities:
+            self._named_images = if_possible("sharing images by uuid", self._share_named_images)
+
         if settings.fast_paths:
             begin("building the fast paths")
         self._trails = Trails(settings.cache_bytes("conversations"))
@@ -52,10 +57,15 @@ class Model:
         self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
+    def _share_named_images(self) -> "NamedImages":
+        from ..media.named_images import NamedImages
+
+        return NamedImages(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
+
     def _stages(self) -> "Stages":
         from .stages import Stages
 
-        return Stages(self.stock, self.fast)
+        return Stages(self.stock, self._named_images, self.fast)
 
     def _codec(self, flags: Namespace) -> "TextCodec":
         from .text import TextCodec

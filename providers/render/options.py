@@ -7,6 +7,7 @@ from ...core.json_text import write_ids
 from ...core.packed_ids import PackedIds
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
+from ..media.connector import RequestMedia
 from ..upstream.refusals import blaming_the_request
 from .fast.printed_ids import PrintedIds
 from .parsed import Parsed
@@ -35,22 +36,22 @@ class OptionalFields:
             if result.features and parsed.payload == "metadata":
                 result.features["kwargs_data"] = None  # See `mm_payload_for`.
             if result.features and parsed.payload == "source":
-                _add_sources(result, body, run.media.image_files)
+                _add_sources(result, body, run.media)
 
     def _text(self, result: Rendered) -> str:
         with blaming_the_request():  # The IDs may be the client's own.
             return self._tokenizer.decode(PackedIds(result.token_ids)[:], skip_special_tokens=False)
 
 
-def _add_sources(result: Rendered, body: Any, image_files: list[bytes]) -> None:
+def _add_sources(result: Rendered, body: Any, media: RequestMedia) -> None:
     assert result.features
     hashes = result.features["mm_hashes"]
-    if list(hashes) != ["image"] or len(hashes["image"]) != len(image_files):
+    if list(hashes) != ["image"] or len(hashes["image"]) != len(media.image_files):
         raise RequestError(
             "MEDIA_PAYLOAD_SOURCE is for images that come with a URL or bytes. "
             "Ask for MEDIA_PAYLOAD_TENSORS.",
             "options.media_payload",
         )
-    result.sources = image_files
+    result.sources, result.uuids = media.image_files, media.image_uuids
     result.mm_processor_kwargs = vars(body).get("mm_processor_kwargs")
     result.media_io_kwargs = vars(body).get("media_io_kwargs")

@@ -2,6 +2,7 @@
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
+from ..media.named_images import NamedImages
 from .converse import Converser
 from .fast_forms import FastForms
 from .lay_out import LayoutStage
@@ -11,10 +12,10 @@ from .tokenize import Tokenizer
 
 
 class Stages:
-    def __init__(self, stock: ServingRender, fast: FastForms) -> None:
+    def __init__(self, stock: ServingRender, named: NamedImages | None, fast: FastForms) -> None:
         online, renderer = stock.online_renderer, stock.online_renderer.renderer
         self.converser = Converser(online, fast.turns)
         self.templater = Templater(online, fast.template)
         self.tokenizer = Tokenizer(renderer, fast.tokenizer)
-        self.layout = LayoutStage(renderer, fast.layout)
+        self.layout = LayoutStage(renderer, named, fast.layout)
         self.replier = Replier(stock, fast.reply)

@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.multimodal.inputs import PlaceholderRange
-from vllm.multimodal.media import ImageMediaIO, MediaConnector, MediaDecodedBudget
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.multimodal.processing.processor import MultiModalProcessingResult
 from vllm.renderers import BaseRenderer
@@ -38,19 +37,20 @@ def parse_whole_answer(
     return message
 
 
-def image_loader(media_options: Json) -> ImageMediaIO:
-    """For one request: it keeps count of the pixels that it has decoded."""
-    return MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
-
-
 def process_images(
-    renderer: BaseRenderer, images: list[Any], options: Json, media_options: Json, cached: bool
+    renderer: BaseRenderer,
+    images: list[Any],
+    uuids: list[str | None],
+    options: Json,
+    media_options: Json,
+    cached: bool,
 ) -> MultiModalProcessingResult:
     """The images' tensors, hashes and prompt updates, with no prompt to apply them to."""
     processor = renderer.mm_processor
     inputs = ProcessorInputs(
         [],
         processor.info.parse_mm_data({"image": images}),
+        {"image": uuids},
         hf_processor_mm_kwargs=options,
         media_io_kwargs=media_options,
         cache=renderer._mm_processor_only_cache if cached else None,

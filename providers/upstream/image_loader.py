@@ -2,7 +2,7 @@
 
 from PIL import Image
 from vllm.multimodal.image import normalize_image
-from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
+from vllm.multimodal.media import ImageMediaIO, MediaConnector, MediaDecodedBudget, MediaWithBytes
 
 from ...core.fast_paths import StepAside
 from ...core.requests import Json
@@ -10,11 +10,29 @@ from .pixelless_image import PixellessImage
 from .version import at_least
 
 _HAS_BACKENDS = at_least(0, 35)
+_KEYS_THAT_CHANGE_A_PICTURE = frozenset(
+    {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "transparency"}
+)
+
+
+def image_loader(media_options: Json | None) -> ImageMediaIO:
+    """For one request: it keeps count of the pixels that it has decoded."""
+    return MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
+
+
+def loads_plainly(media_options: Json | None) -> bool:
+    """Whether images become RGB, and by Pillow. All else here holds only then."""
+    options = (media_options or {}).get("image") or {}
+    return (
+        options.get("image_mode", "RGB") == "RGB" and options.get("image_backend", "pil") == "pil"
+    )
 
 
 def load_without_pixels(opened: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
-    if loader.image_mode != "RGB" or (_HAS_BACKENDS and loader.image_backend != "pil"):
-        raise StepAside("options")
+    if opened.mode == "RGB" and _KEYS_THAT_CHANGE_A_PICTURE.isdisjoint(opened.info):
+        return MediaWithBytes(
+            PixellessImage(opened.size, loader), data, hashed_settings(loader, False)
+        )
     convert = loader._convert_image_mode
     # Two pixels with the file's metadata go through vLLM's own steps. Whether they come out
     # turned, converted or as an error is what would happen to the picture.
@@ -28,11 +46,11 @@ def load_without_pixels(opened: Image.Image, data: bytes, loader: ImageMediaIO) 
     width, height = opened.size
     size = (width, height) if upright.size == probe.size else (height, width)
     return MediaWithBytes(
-        PixellessImage(size, loader), data, _hashed_settings(loader, converted is not upright)
+        PixellessImage(size, loader), data, hashed_settings(loader, converted is not upright)
     )
 
 
-def _hashed_settings(loader: ImageMediaIO, converted: bool) -> Json | None:
+def hashed_settings(loader: ImageMediaIO, converted: bool) -> Json | None:
     """A colour conversion enters the image's hash."""
     if _HAS_BACKENDS:
         return loader._io_config(converted)

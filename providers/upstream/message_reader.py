@@ -40,10 +40,15 @@ class MessageReader:
         ]
         return turns, added
 
-    def add_image(self, image: Any) -> None:
+    def image_count(self) -> int:
+        return len(self._tracker._items_by_modality.get("image", ()))
+
+    def add_image(self, image: Any, uuid: str | None) -> None:
         """Counts an image that an earlier request's `read` gave, as `read` would."""
-        self._tracker.add("image", (image, None))
-        self._tracker.decoded_budget.charge(image.width * image.height * 4)
+        self._tracker.add("image", (image, uuid))
+        if image is not None:
+            width, height = image.media.size
+            self._tracker.decoded_budget.charge(width * height * 4)
 
     def conversation(self, turns: list[Json]) -> Conversation:
         return Conversation(turns, *self._tracker.resolve_items())

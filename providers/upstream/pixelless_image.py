@@ -1,5 +1,7 @@
 """An image that was read only as far as its header."""
 
+from typing import Any
+
 from PIL import Image
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 
@@ -13,16 +15,29 @@ class PixellessImage(Image.Image):
         super().__init__()
         self._size, self._mode = size, "RGB"
         self.loader = loader
-        self.plain_hash: str | None = None
-        """Its hash with no options, once known, for when its message comes back."""
         self.decode_reason = decode_reason
-        """Why the file must be decoded after all. Its size is then only good for refusing it."""
+        """Why the file must be decoded to be judged. Until then its size is only a guess."""
+        self._hashed: tuple[object, str] | None = None
+
+    def settle(self, size: tuple[int, int]) -> None:
+        """Takes the size that a decode has shown."""
+        self._size, self.decode_reason = size, ""
+
+    def hash_for(self, options: object) -> str | None:
+        return self._hashed[1] if self._hashed and self._hashed[0] == options else None
+
+    def keep_hash(self, options: object, image_hash: str) -> None:
+        self._hashed = options, image_hash
 
 
 def is_pixelless(item: object) -> bool:
     return isinstance(item, MediaWithBytes) and isinstance(item.media, PixellessImage)
 
 
-def decoded(item: MediaWithBytes) -> MediaWithBytes:
+def is_unjudged(item: Any) -> bool:
+    return is_pixelless(item) and bool(item.media.decode_reason)
+
+
+def decoded(item: Any) -> MediaWithBytes:
     """What vLLM's own loader would have given."""
     return item.media.loader.load_bytes(item.original_bytes) if is_pixelless(item) else item

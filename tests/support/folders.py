@@ -9,20 +9,21 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from . import vocabularies
+from . import vision_folders, vocabularies
+from .vision_folders import SMALL
 from .vocabularies import llama, package_file, qwen, template
 
 ROOT = Path(__file__).parents[2]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-_RECIPES = Path(__file__).read_bytes() + Path(vocabularies.__file__).read_bytes()
+_RECIPES = b"".join(
+    Path(one).read_bytes() for one in (__file__, vocabularies.__file__, vision_folders.__file__)
+)
 _BUILD = f"{hashlib.sha256(_RECIPES).hexdigest()[:8]}-transformers-{version('transformers')}"
 _HOME = ROOT / ".cache" / "models" / _BUILD
 # Or Harmony would try to download its vocabulary. The servers inherit this.
 os.environ["TIKTOKEN_ENCODINGS_BASE"] = str(_HOME / "gpt-oss")
-_SMALL = 12_000
-"""The size of a vocabulary in a folder that is there for its images."""
 _TEXT = dict(
     hidden_size=256,
     intermediate_size=512,
@@ -117,7 +118,7 @@ def _awkward(path):
 
 
 def _qwen_vl(
-    path, family, chat_template, version=2, patch=14, size=(3136, 12845056), vocabulary=_SMALL
+    path, family, chat_template, version=2, patch=14, size=(3136, 12845056), vocabulary=SMALL
 ):
     import transformers
 
@@ -144,7 +145,7 @@ def _llava(path, family="Llava"):
     import transformers
 
     tokenizer = llama(
-        template("llava_next"), size=_SMALL, extra_special_tokens={"image_token": "<image>"}
+        template("llava_next"), size=SMALL, extra_special_tokens={"image_token": "<image>"}
     )
     config = getattr(transformers, f"{family}Config")(
         text_config=dict(_LLAMA_TEXT, model_type="llama"),
@@ -172,7 +173,7 @@ def _gemma3(path):
     tokenizer = llama(
         template("gemma3"),
         [AddedToken(text, normalized=False) for text in added],
-        _SMALL,
+        SMALL,
         extra_special_tokens={
             "boi_token": "<start_of_image>",
             "eoi_token": "<end_of_image>",
@@ -215,6 +216,13 @@ BUILDERS = {
     "llava": _llava,
     "llava-next": lambda path: _llava(path, "LlavaNext"),
     "gemma3": _gemma3,
+    "qwen3.5": lambda path: _save(path, *vision_folders.qwen3_5(_TEXT)),
+    "gemma4-vl": lambda path: _save(path, *vision_folders.gemma4(_TEXT)),
+    "llama4": lambda path: _save(path, *vision_folders.llama4(_TEXT)),
+    "mistral3": lambda path: _save(path, *vision_folders.mistral3(_TEXT)),
+    "glm4.6v": lambda path: _save(path, *vision_folders.glm4_6v(_TEXT)),
+    "internvl": lambda path: vision_folders.write_internvl(path, _TEXT),
+    "internvl-hf": lambda path: _save(path, *vision_folders.internvl_hf(_TEXT)),
 }
 
 

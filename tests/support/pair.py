@@ -31,6 +31,7 @@ MISTRAL = ("--tokenizer-mode", "mistral", *_parser("mistral"))
 NO_VIDEO = ("--limit-mm-per-prompt.video", "0")  # Stock vLLM warms up on the longest one.
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
+ON_GREY = ("--media-io-kwargs", '{"image": {"rgba_background_color": [9, 9, 9]}}')
 LOOPBACK = ("--allow-private-media-hosts", "127.0.0.1")
 # A name: the model, vLLM's flags for both servers, and the sidecar's own.
 SETUPS = {
@@ -82,14 +83,24 @@ SETUPS = {
     "qwen3-vl": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ()),
     "llava": ("llava", MEDIA, ()),
     "gemma3": ("gemma3", MEDIA, ()),
+    "qwen3.5": ("qwen3.5", (*MEDIA, *NO_VIDEO), ()),
+    "gemma4": ("gemma4-vl", (*MEDIA, *NO_VIDEO), ()),
+    "llama4": ("llama4", MEDIA, ()),
+    "mistral3": ("mistral3", MEDIA, ()),
+    "glm4.6v": ("glm4.6v", (*MEDIA, *NO_VIDEO), ()),
+    "internvl": ("internvl", (*MEDIA, *NO_VIDEO, "--trust-remote-code"), ()),
+    "internvl-hf": ("internvl-hf", (*MEDIA, *NO_VIDEO), ()),
+    "uuids": ("qwen3-vl", (*MEDIA, *NO_VIDEO, *ON_GREY), ("--workers", "2")),
+    "uuids-on-stock": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ("--workers", "2", "--no-fast-paths")),
     "llava-next": ("llava-next", MEDIA, ()),
     "pixtral": ("pixtral", (*MISTRAL, "--config-format", "mistral"), LOOPBACK),
     "no-fast-paths": (folders.SMOLVLM, (), ("--no-fast-paths",)),
     "planted": (folders.SMOLVLM, (*HERMES, *ONE_TILE), ()),
 }
 TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
-FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3")
-_MORE_FAMILIES = ("qwen3.6", "glm5")
+_NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "internvl-hf")
+FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
+_MORE_FAMILIES = ("qwen3.6", "glm5", "qwen3-vl", "uuids-on-stock", *_NEWER)
 """`make test` leaves these to `make test-families`."""
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
 ROUTES = {
@@ -154,6 +165,30 @@ class Pair:
     def renders_if(self, condition, body, **how):
         """For a request that must be rendered on some models or versions, and refused on others."""
         return self.renders(body, **how) if condition else self.refuses(body, **how)
+
+    def lays_out(self, body, decoding=None, **how):
+        """`renders`, with no work for the processor. Returns stock's features.
+
+        `decoding` counts, by their reasons, the files that the calls together are to decode.
+        """
+        assert "image_layout" in self.paths_on
+        before = self.sidecar.path_counts()
+        reply = self.renders(body, may_step_aside=["image_layout"], **how)
+        counts = self.sidecar.path_counts() - before
+        assert {why: counts[path, why] for path, why in _fallbacks(counts)} == (decoding or {})
+        assert counts["image_layout"] == counts["inline"]
+        return reply["features"]
+
+    def lookups(self, call):
+        """By cache, the hits and misses of what `call` sends."""
+        before = self.sidecar.metrics()
+        call()
+        grown = {
+            key[1:]: value - before[key]
+            for key, value in self.sidecar.metrics().items()
+            if key[0] == "tokenside_cache_lookups_total"
+        }
+        return {name: (grown[name, "hit"], grown[name, "miss"]) for name, _ in grown}
 
     def same(self, body, typed=True, api=None, aside=None, may_step_aside=()):
         """Asserts that every way to the sidecar gives stock's whole reply, or refuses as it does.

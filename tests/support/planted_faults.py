@@ -41,7 +41,7 @@ def _wrap(owner, method):
 def _plant():
     from tokenside.core.errors import RequestError
     from tokenside.providers.media.connector import RequestMedia
-    from tokenside.providers.render.fast.image_layout import ImageLayout
+    from tokenside.providers.render.fast.images.layout import ImageLayout
     from tokenside.providers.render.fast.templates.jinja import JinjaTemplate
     from tokenside.providers.render.fast.tokenizer import FastTokenizer
     from tokenside.providers.render.options import OptionalFields
@@ -51,13 +51,13 @@ def _plant():
         return real(self, "".join(text) + "wrong" if _is_on("wrong tokens") else text, *rest)
 
     @_wrap(JinjaTemplate, "render")
-    def _(real, self, spec, conversation, parsed):
+    def _(real, self, spec, conversation, *rest):
         if _is_on("template raises"):
             raise ValueError(f"cannot render {conversation.turns}")
         if _is_on("wrong text once"):
             Path(os.environ["PLANTED_FAULT"]).write_text("")
             return {"prompt": "wrong"}
-        return real(self, spec, conversation, parsed)
+        return real(self, spec, conversation, *rest)
 
     @_wrap(ImageLayout, "lay_out")
     def _(real, *args):

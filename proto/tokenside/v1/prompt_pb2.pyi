@@ -128,6 +128,7 @@ class Feature(_message.Message):
     TENSORS_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
     modality: _builtins.str
     """vLLM's name for the kind of media: "image", "audio", "video"..."""
     hash: _builtins.str
@@ -146,6 +147,8 @@ class Feature(_message.Message):
     """
     source: _builtins.bytes
     """The image's file, as sent or downloaded. Set by `MEDIA_PAYLOAD_SOURCE`."""
+    uuid: _builtins.str
+    """The request's `uuid` for the image, which `hash` is then made from. Set beside `source`."""
     @_builtins.property
     def is_embed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
         """For each token of the span, whether an embedding replaces it. Empty means all of them."""
@@ -161,12 +164,15 @@ class Feature(_message.Message):
         tensors: _builtins.bytes = ...,
         metadata: _builtins.bytes = ...,
         source: _builtins.bytes = ...,
+        uuid: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_uuid", b"_uuid", "uuid", b"uuid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash", b"hash", "is_embed", b"is_embed", "length", b"length", "metadata", b"metadata", "modality", b"modality", "offset", b"offset", "source", b"source", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_uuid", b"_uuid", "hash", b"hash", "is_embed", b"is_embed", "length", b"length", "metadata", b"metadata", "modality", b"modality", "offset", b"offset", "source", b"source", "tensors", b"tensors", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__uuid: _TypeAlias = _typing.Literal["uuid"]  # noqa: Y015
+    _WhichOneofArgType__uuid: _TypeAlias = _typing.Literal["_uuid", b"_uuid"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uuid) -> _WhichOneofReturnType__uuid | None: ...
 
 Global___Feature: _TypeAlias = Feature  # noqa: Y015
 

@@ -1,7 +1,6 @@
 """A known message's turns and images are made once."""
 
 from operator import attrgetter
-from typing import Any
 
 import msgspec
 from vllm.renderers import BaseRenderer, ChatParams
@@ -26,8 +25,10 @@ _turn_of, _weight_of = attrgetter("turn"), attrgetter("weight")
 class _Made(msgspec.Struct, gc=False):
     turn: Json
     weight: int
-    images: list[Any] | None = []
+    images: list[MediaItem] | None = []
     """None if it has media that must be read anew for each request."""
+    images_before: int = 0
+    """In the string format, an image's placeholder may depend on that."""
 
 
 class _Conversed(msgspec.Struct, gc=False):
@@ -94,24 +95,23 @@ def _made_plainly(message: Message, shape: str) -> _Made:
 def _read(
     message: Message, known: _Made | None, reader: MessageReader, shape: str, run: Run
 ) -> _Made:
-    if known and known.images and "image_layout" in run.paths:
-        for image in known.images:
-            reader.add_image(image)
-            run.media.image_files.append(image.original_bytes)
+    before = reader.image_count()
+    fits = known and (shape == "openai" or known.images_before == before)
+    if fits and known and known.images and "image_layout" in run.paths:
+        for image, uuid in known.images:
+            reader.add_image(image, uuid)
+            if image is not None:
+                run.media.image_files.append(image.original_bytes)
         return known
     turns, media = reader.read(message.fresh())
     if len(turns) != 1:
         raise StepAside("request")
     # Reading also parses the message's own tool arguments in place.
     weight = max(weigh(message.value, turns) - message.weight, 0)
-    if not all(_is_reusable(item, shape) for item in media):
+    images = [image for image, _ in media if image is not None]
+    if len(media) != reader.image_count() - before or not all(map(is_pixelless, images)):
         return _Made(turns[0], weight, None)
-    images = [image for image, _ in media]
-    weight += sum(len(image.original_bytes) + _IMAGE_BYTES for image in images)
-    return _Made(turns[0], weight, images)
-
-
-def _is_reusable(item: MediaItem, shape: str) -> bool:
-    image, uuid = item
-    # In the string format, an image's placeholder may depend on how many came before it.
-    return shape == "openai" and uuid is None and is_pixelless(image) and not image.decode_reason
+    charged = set(map(id, run.media.attachments.values()))  # With their messages.
+    files = [image.original_bytes for image in images]
+    weight += sum([len(file) for file in files if id(file) not in charged])
+    return _Made(turns[0], weight + _IMAGE_BYTES * len(media), media, before)

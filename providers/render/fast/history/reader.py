@@ -1,5 +1,6 @@
 """Reads a request as known messages, new messages and settings. Only what is new is validated."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import attrgetter
@@ -19,7 +20,7 @@ from .....core.json_text import (
     read_body,
     read_list,
 )
-from .....core.requests import Json, RenderRequest, TypedChat
+from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
 from ....upstream.forms import Form, Message, forms_for
@@ -28,6 +29,7 @@ from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
 from .convert import Converter
+from .inline_images import read_with_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
 from .split import JsonSplitter, Split
@@ -53,11 +55,13 @@ class _Conversation(msgspec.Struct):
 class HistoryReader:
     def __init__(self, stock: ServingRender, settings: RenderSettings, trails: Trails) -> None:
         self._limits, self._forms = settings.limits, forms_for(stock)
+        renderer = stock.online_renderer.renderer
+        self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
+        takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
         self._splitters = {
-            api: JsonSplitter(form.list_key, form.system_key, self._limits)
+            api: JsonSplitter(form.list_key, form.system_key, self._limits, takes_images)
             for api, form in self._forms.items()
         }
-        self._tokenizer_reads_urls = tokenizer_reads_urls(stock.online_renderer.renderer)
         self._items, self._converter = KnownItems(trails), Converter(self._limits)
         self._settings = KnownSettings(stock, settings)
 
@@ -107,7 +111,7 @@ class HistoryReader:
         check_message_count(len(match.skipped) + len(match.found), self._limits)
         items = self._all_items(match, request, form, run)
         may_wait = any(map(_may_wait, items))
-        for item in () if is_json else filter(_attachments_of, items):
+        for item in filter(_attachments_of, items):
             request.attachments.update(item.attachments)
         form.check_last(items[-1].message)
         trail = self._items.begin_trail(match, items)
@@ -140,15 +144,11 @@ class HistoryReader:
     def _learn(
         self, match: Match, indexes: list[int], request: RenderRequest, form: Form, run: Run
     ) -> list[Item]:
-        attachments: list[dict[str, bytes]] = [_NO_ATTACHMENTS] * len(indexes)
-        if isinstance(request.body, bytes):
-            text, spans = memoryview(match.split.text), match.split.spans
-            listed = [text[slice(*spans[index])] for index in indexes]
-            values = read_list(listed, self._limits)
-        else:
-            assert isinstance(request.body, TypedChat)
+        if isinstance(request.body, TypedChat):
             decoded = list(map(request.body.message, indexes))
-            values, attachments = [one[0] for one in decoded], [one[1] for one in decoded]
+        else:
+            decoded = self._decode(request.api, match.split, indexes)
+        values, attachments = [one[0] for one in decoded], [one[1] for one in decoded]
         parts = list(map(parts_in, values))
         check_part_count(sum(parts), self._limits)
         items = []
@@ -162,6 +162,21 @@ class HistoryReader:
                 may_wait = needs_fetching({"input": [value]}, run.media)
             items.append(Item(match.keys[index], message, weight, part_count, may_wait, files))
         return items
+
+    def _decode(
+        self, api: Api, split: Split, indexes: list[int]
+    ) -> list[tuple[Json, dict[str, bytes]]]:
+        """Each of these messages, with the files of its attachments."""
+        with_files: dict[int, tuple[Json, dict[str, bytes]]] = {}
+        for index in indexes if split.stretches else ():
+            span = split.spans[index]
+            own = split.stretches[slice(*[bisect_left(split.stretches, (at, 0)) for at in span])]
+            if own and (read := read_with_attachments(api, split.text, span, own, self._limits)):
+                with_files[index] = read
+        text = memoryview(split.text)
+        others = [text[slice(*split.spans[index])] for index in indexes if index not in with_files]
+        values = iter(read_list(others, self._limits))
+        return [with_files.get(index) or (next(values), _NO_ATTACHMENTS) for index in indexes]
 
 
 def _is_about_the_message_count(error: Exception) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 import secrets
+from bisect import bisect_right
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -10,6 +12,7 @@ import numpy as np
 from .....core.fast_paths import StepAside
 from .....core.json_text import check_message_count
 from .....core.settings import Limits
+from .inline_images import Stretch, long_stretches
 
 _SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
 _SALT_SEARCH_BYTES = 2048
@@ -31,12 +34,29 @@ class Split(msgspec.Struct):
     tools: bytes = b""
     system: bytes = b""
     salt: bytes = b""
+    stretches: list[Stretch] = []
+    """What may be large images in those messages. It has not been checked to be sound JSON."""
+
+
+class _Shortened:
+    """A text with some parts replaced, in order, by short stand-ins."""
+
+    def __init__(self, text: bytes, edits: list[_Edit]) -> None:
+        self.whole, self.text = text, _edited(text, edits)
+        self._lost = [0, *accumulate([end - start - len(new) for start, end, new in edits])]
+        self._ends = [edit[1] - lost for edit, lost in zip(edits, self._lost[1:], strict=True)]
+
+    def origin(self, at: int) -> int:
+        """The place in the whole text, of one that is not inside a stand-in."""
+        return at + self._lost[bisect_right(self._ends, at)]
 
 
 class JsonSplitter:
-    def __init__(self, list_key: str, system_key: str | None, limits: Limits) -> None:
+    def __init__(
+        self, list_key: str, system_key: str | None, limits: Limits, takes_images: bool
+    ) -> None:
         """`system_key` names a field to split off too, because it may differ in every request."""
-        self._limits = limits
+        self._limits, self._takes_images = limits, takes_images
         self._opening = re.compile(rb'"%s"\s*:\s*\[\s*(?={)' % list_key.encode())
         raw = [(name, msgspec.Raw, _ABSENT) for name in ("tools", "system", "cache_salt")]
         fields: list[Any] = [("items", list[msgspec.Raw] | str), *raw]
@@ -51,25 +71,29 @@ class JsonSplitter:
         found = self._opening.search(text)
         return found.end() if found else None
 
-    def split(self, text: bytes) -> Split | None:
+    def split(self, text: bytes, skips_images: bool = True) -> Split | None:
         """None if the body has no list of messages."""
-        outline = self._outline(text)
+        stretches = long_stretches(text, 0) if self._takes_images and skips_images else []
+        scanned = _Shortened(text, _left_out(stretches))
+        outline = self._outline(scanned.text)
         if self._takes_one_text and outline.items and isinstance(outline.items, str):
-            outline = self._outline(text := self._with_text_as_message(text))
+            return self.split(self._with_text_as_message(text))
         if not (outline.items and isinstance(outline.items, list)):
             return None
         check_message_count(len(outline.items), self._limits)
-        start = _address(outline.items[0]) - _address(text)
-        return _split(text, start, start, text, outline, outline.items)
+        start = _address(outline.items[0]) - _address(scanned.text)
+        split = _split(scanned, start, start, outline, outline.items, stretches)
+        return split if _holds_its_stretches(split) else self.split(text, skips_images=False)
 
     def split_skipping(self, text: bytes, start: int, end: int) -> Split | None:
         """For a text that has whole messages from `start` to `end`, which are then not scanned.
 
         None if that turns out not to be the beginning of the body's own list.
         """
-        scanned = b"".join((text[:start], _SKIPPED, memoryview(text)[end:]))
+        stretches = long_stretches(text, end) if self._takes_images else []
+        scanned = _Shortened(text, [(start, end, _SKIPPED), *_left_out(stretches)])
         try:
-            outline = self._outline(scanned)
+            outline = self._outline(scanned.text)
         except StepAside:
             return None
         if not (isinstance(outline.items, list) and outline.items):
@@ -78,7 +102,8 @@ class JsonSplitter:
             return None
         if len(outline.items) > self._limits.max_messages:
             return None
-        return _split(text, start, end, scanned, outline, outline.items[1:])
+        split = _split(scanned, start, start + len(_SKIPPED), outline, outline.items[1:], stretches)
+        return split if _holds_its_stretches(split) else None
 
     def _with_text_as_message(self, text: bytes) -> bytes:
         """A Responses body whose `input` is a text means one message of a user."""
@@ -102,29 +127,47 @@ def likely_salt(text: bytes) -> bytes:
     return found[1] if found else b""
 
 
+def _left_out(stretches: list[Stretch]) -> list[_Edit]:
+    return [(begin, end, b"A") for begin, end in stretches]  # Sound JSON only inside a string.
+
+
 def _split(
-    text: bytes, start: int, end: int, scanned: bytes, outline: Any, items: list[msgspec.Raw]
+    scanned: _Shortened,
+    start: int,
+    end: int,
+    outline: Any,
+    items: list[msgspec.Raw],
+    stretches: list[Stretch],
 ) -> Split:
-    """`outline` is that of `scanned`, which is `text` less what lies from `start` to `end`."""
-    spans = []
+    """In the scanned text the messages begin at `start`, and `items` follow `end`."""
+    text, spans = scanned.text, []
     for item in items:
         begin = text.find(b"{", end)
         if begin < 0 or memoryview(item)[0] != ord("{"):
             raise StepAside("json")
         end = begin + len(item)
-        spans.append((begin, end))
-    edits: list[_Edit] = [(start, end - len(text) + len(scanned), b"")]
+        spans.append((scanned.origin(begin), scanned.origin(end)))
+    edits: list[_Edit] = [(start, end, b"")]
     for field in (outline.tools, outline.system):
         if len(field):
-            begin = _address(field) - _address(scanned)
+            begin = _address(field) - _address(text)
             edits.append((begin, begin + len(field), b"null"))
     tools, system, salt = map(bytes, (outline.tools, outline.system, outline.cache_salt))
-    return Split(text, start, spans, _edited(scanned, edits), tools, system, salt)
+    settings = _edited(text, sorted(edits))
+    return Split(scanned.whole, start, spans, settings, tools, system, salt, stretches)
+
+
+def _holds_its_stretches(split: Split) -> bool:
+    """If not, the settings or tools have lost a part."""
+    stretches, spans = split.stretches, split.spans
+    return not stretches or bool(
+        spans and spans[0][0] < stretches[0][0] and stretches[-1][1] < spans[-1][1]
+    )
 
 
 def _edited(text: bytes, edits: list[_Edit]) -> bytes:
     pieces, copied = list[bytes](), 0
-    for start, end, replacement in sorted(edits):
+    for start, end, replacement in edits:
         pieces += text[copied:start], replacement
         copied = end
     return b"".join((*pieces, text[copied:]))

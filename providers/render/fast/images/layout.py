@@ -1,29 +1,27 @@
-"""The `image_layout` fast path: vLLM's hashing and prompt updates, without its pixel work."""
+"""Lays out a prompt whose images were read only as far as their headers."""
 
-from contextlib import suppress
-from time import time
 from typing import Any
 
-from cachetools import LRUCache
-from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
-from vllm.multimodal.processing import ProcessorInputs
+from vllm.multimodal.media import ImageMediaIO
 from vllm.renderers import BaseRenderer, TokenizeParams
 
-from ....core.errors import Reason, RequestError
-from ....core.fast_paths import StepAside
-from ....core.requests import Json, Payload
-from ....core.results import Report
-from ....core.settings import Limits
-from ...media.image_header import HeaderImageIO
-from ...upstream.image_families import family_of
-from ...upstream.image_processor import (
-    Hashes,
-    Layout,
-    layout_from_metadata,
-    media_hashes,
-    without_pixel_work,
-)
-from ...upstream.pixelless_image import PixellessImage, decoded, is_pixelless
+from .....core.errors import Reason, RequestError
+from .....core.fast_paths import StepAside
+from .....core.packed_ids import pack
+from .....core.requests import Json, Payload
+from .....core.settings import Limits
+from ....media.image_header import HeaderImageIO
+from ....media.named_images import Names
+from ....upstream.image_families import Size, family_of
+from ....upstream.image_hashes import image_hashes
+from ....upstream.image_loader import loads_plainly
+from ....upstream.image_processor import PixellessProcessor
+from ....upstream.pixelless_image import decoded, is_pixelless, is_unjudged
+from ...memory.plain_data import exact_bytes
+from ...run import Run
+from .expansions import Expansion, Expansions
+from .splice import splice
+from .verdicts import Verdicts
 
 # A file that has to be decoded may turn out to lie on its side, and then takes other tokens.
 _MARGIN_FOR_UNREAD_FILES = 1.25
@@ -34,38 +32,48 @@ class ImageLayout:
         processor = stock.mm_processor
         if processor is None or not processor.info.allowed_mm_limits.get("image"):
             raise StepAside("the model takes no images")
-        self.family = family_of(processor.info)
+        self.family = family_of(processor)
         self._processor, self._limits = processor, limits
-        self._renderer = without_pixel_work(stock, self._describe)
-        self._layouts = LRUCache[object, Layout](cache_bytes // 2, _bytes_of)
-        self._layouts_made = 0
-        self._uuid_sizes = LRUCache[int, tuple[int, int]](cache_bytes // 400 + 1)
+        self._context = stock.model_config.max_model_len
+        self._servers_options = stock.model_config.multimodal_config.mm_processor_kwargs or {}
+        self._takes_embeddings = stock.model_config.enable_prompt_embeds
+        self._pixelless = PixellessProcessor(stock)
+        self._expansions = Expansions(processor, self._pixelless, self.family, cache_bytes * 3 // 4)
+        self._verdicts = Verdicts(cache_bytes // 4)
 
     def header_reader(self, loader: ImageMediaIO) -> HeaderImageIO:
         return HeaderImageIO(loader, self._limits.max_image_pixels)
 
     def lay_out(
-        self, prompt: Json, params: TokenizeParams, payload: Payload, report: Report
+        self, prompt: Json, names: Names | None, params: TokenizeParams, payload: Payload, run: Run
     ) -> Json | None:
         """None for a prompt that has no images from `header_reader`."""
-        media = prompt["multi_modal_data"]
+        media, options = prompt["multi_modal_data"], prompt.get("mm_processor_kwargs") or {}
         images = media.get("image")
-        if not (type(images) is list and all(i is None or is_pixelless(i) for i in images)):
+        if type(images) is not list or (None in images and not names):
+            return None
+        sent = [image for image in images if image is not None]
+        if not all(map(is_pixelless, sent)):
             return None
         if len(media) > 1:
             raise StepAside("other_media")
-        self._check_options(prompt.get("mm_processor_kwargs") or {})
-        if reasons := [i.decode_reason for i in images if i is not None and i.decode_reason]:
-            if None not in images:
-                self._refuse_if_too_long(
-                    self._process(prompt, images, None, report), _MARGIN_FOR_UNREAD_FILES
-                )
-            raise StepAside(reasons[0])
-        engine_input = self._process(prompt, self._as_first_seen(prompt, images), params, report)
-        self._refuse_if_too_long(engine_input, 1)
-        if payload == "tensors" or (payload == "metadata" and not self.family.tested):
+        takes_options = self.family.takes(options, self._servers_options)
+        if not (takes_options and loads_plainly(prompt.get("media_io_kwargs"))):
+            raise StepAside("options")
+        unread = list(filter(is_unjudged, sent))
+        expansions = self._expand(images, names, options, bool(unread), run)
+        if payload == "tensors" or (payload == "metadata" and not self.family.has_all_metadata):
             raise StepAside("tensors")
-        return engine_input
+        if unread:
+            for image in unread:
+                self._verdicts.judge(image, run)
+            expansions = self._expand(images, names, options, False, run)
+        hashes, ids = self._hashes(prompt, options), prompt["prompt_token_ids"]
+        is_plain = params.truncate_prompt_tokens is None and not self._takes_embeddings
+        if is_plain and (made := splice(pack(ids), expansions, hashes)):
+            return made
+        own = prompt | {"prompt_token_ids": list(ids[:])}
+        return self._pixelless.apply(own, [one.processed for one in expansions], hashes, params)
 
     def with_pixels(self, prompt: Json) -> Json:
         """The prompt as it would be without `header_reader`."""
@@ -74,85 +82,35 @@ class ImageLayout:
             return prompt
         return prompt | {"multi_modal_data": media | {"image": list(map(decoded, images))}}
 
-    def _check_options(self, options: Json) -> None:
-        for key, value in options.items():
-            if type(value) is not self.family.options.get(key):
-                raise StepAside("options")
-            if type(value) is int and value < 1:
-                raise StepAside("options")
-
-    def _as_first_seen(self, prompt: Json, images: list[Any]) -> list[Any]:
-        """In vLLM's cache a uuid stands for the first image that had it, even if sent with none."""
-        images = list(images)
-        for index, uuid in enumerate((prompt.get("multi_modal_uuids") or {}).get("image", ())):
-            if uuid is not None:
-                options = prompt.get("mm_processor_kwargs"), prompt.get("media_io_kwargs")
-                key = hash((uuid, repr(options)))
-                if images[index] is not None:
-                    self._uuid_sizes.setdefault(key, images[index].size)
-                if size := self._uuid_sizes.get(key):
-                    images[index] = MediaWithBytes(PixellessImage(size, None), b"")
-        if None in images:
-            raise StepAside("no_image")
-        return images
-
-    def _process(
-        self, prompt: Json, images: list[Any], params: TokenizeParams | None, report: Report
-    ) -> Json:
-        own = {
-            "prompt_token_ids": list(prompt["prompt_token_ids"]),  # Some models change the list.
-            "multi_modal_data": {"image": images},
-        }
-        made_before = self._layouts_made
-        engine_input = self._renderer.process_for_engine(
-            prompt | own, time(), skip_mm_cache=True, tok_params=params
-        )
-        missed = self._layouts_made > made_before
-        report.caches.append(("layouts", int(not missed), int(missed)))
-        return engine_input
-
-    def _refuse_if_too_long(self, engine_input: Json, margin: float) -> None:
-        """vLLM refuses these too, as it never cuts a span, but only after all the pixel work."""
-        size = sum(span.length for span in engine_input["mm_placeholders"]["image"])
-        limit = self._renderer.model_config.max_model_len
-        if size > margin * limit:
+    def _expand(
+        self, images: list[Any], names: Names | None, options: Json, has_unread: bool, run: Run
+    ) -> list[Expansion]:
+        """Refuses images that cannot fit. So does vLLM, but only after all the pixel work."""
+        sent: list[Any] = [None if image is None else image.media.size for image in images]
+        sizes: list[Size] = names.first_sizes(sent) if names else sent
+        expansions = self._expansions.of(sizes, options, run.report)
+        count = sum([one.token_count for one in expansions])
+        if count > self._context * (_MARGIN_FOR_UNREAD_FILES if has_unread else 1):
             raise RequestError(
-                f"The images take {size} tokens, and the model's maximum context length is "
-                f"{limit}. Send fewer or smaller images.",
+                f"The images take {count} tokens, and the model's maximum context length is "
+                f"{self._context}. Send fewer or smaller images.",
                 reason=Reason.LIMIT_EXCEEDED,
             )
+        return expansions
 
-    def _describe(self, inputs: ProcessorInputs) -> tuple[Layout, Hashes]:
-        images, options = inputs.mm_data_items["image"], inputs.hf_processor_mm_kwargs
-        sizes = tuple(map(images.get_image_size, range(len(images))))
-        # All the sizes together: in some families one image's layout depends on the others.
-        key = (sizes, *options.items())
-        if (layout := self._layouts.get(key)) is None:
-            metadata = [self.family.metadata(self._processor.info, w, h, options) for w, h in sizes]
-            layout = layout_from_metadata(self._processor, inputs, metadata)
-            self._layouts_made += 1
-            with suppress(ValueError):  # It is larger than the whole cache.
-                self._layouts[key] = layout
-        return layout, self._hashes(inputs)
-
-    def _hashes(self, inputs: ProcessorInputs) -> Hashes:
-        images = inputs.mm_data_items["image"].get_all()
-        uuids = (inputs.mm_uuid_items or {}).get("image") or ()
-        # In some other families a hash also depends on the number of images.
-        plain = (
-            self.family.tested
-            and not inputs.hf_processor_mm_kwargs
-            and all(uuid is None for uuid in uuids)
-        )
-        if plain and all(image.plain_hash for image in images):
-            return {"image": [image.plain_hash for image in images]}
-        hashes = media_hashes(self._processor, inputs)
-        if plain:
-            for image, image_hash in zip(images, hashes["image"], strict=True):
-                image.plain_hash = image_hash
+    def _hashes(self, prompt: Json, options: Json) -> list[str]:
+        """An image that comes back with its message keeps its hash."""
+        images, media_options = prompt["multi_modal_data"]["image"], prompt.get("media_io_kwargs")
+        uuids = (prompt.get("multi_modal_uuids") or {}).get("image") or [None] * len(images)
+        if not self.family.tested:
+            return image_hashes(self._processor, images, uuids, options, media_options)
+        key = exact_bytes((options, media_options))
+        hashes: list[Any] = [None if one is None else one.media.hash_for(key) for one in images]
+        if new := [index for index, known in enumerate(hashes) if known is None]:
+            some, their_uuids = [images[at] for at in new], [uuids[at] for at in new]
+            made = image_hashes(self._processor, some, their_uuids, options, media_options)
+            for index, image, image_hash in zip(new, some, made, strict=True):
+                hashes[index] = image_hash
+                if image is not None:
+                    image.media.keep_hash(key, image_hash)
         return hashes
-
-
-def _bytes_of(layout: Layout) -> int:
-    updates = (update for choices in layout[1]["image"] for update in choices)
-    return sum(2000 + 8 * len(update.content.full) for update in updates)

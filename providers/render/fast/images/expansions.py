@@ -1,0 +1,85 @@
+"""Remembers, by an image's size, what its placeholder becomes."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from cachetools import LRUCache
+from vllm.multimodal.processing import BaseMultiModalProcessor
+
+from .....core.fast_paths import StepAside
+from .....core.packed_ids import pack
+from .....core.requests import Json
+from .....core.results import Report
+from ....upstream.image_families import Family, Size
+from ....upstream.image_processor import PixellessProcessor, Processed
+from ...memory.plain_data import exact_bytes
+
+_ENTRY_BYTES, _TOKEN_BYTES = 2500, 14
+
+
+class Replacement(msgspec.Struct):
+    """Packed IDs."""
+
+    old: bytes
+    new: bytes
+    is_embed: Any
+
+
+class Expansion(msgspec.Struct):
+    processed: Processed
+    token_count: int
+    replacement: Replacement | None
+    """None if only vLLM's own code can put it into a prompt."""
+
+
+class Expansions:
+    def __init__(
+        self,
+        stock: BaseMultiModalProcessor,
+        pixelless: PixellessProcessor,
+        family: Family,
+        cache_bytes: int,
+    ) -> None:
+        self._stock, self._pixelless, self._family = stock, pixelless, family
+        self._known = LRUCache[Hashable, list[Expansion]](cache_bytes, _bytes_of)
+
+    def of(self, sizes: Sequence[Size], options: Json, report: Report) -> list[Expansion]:
+        # In some untested families one image's layout depends on the others.
+        groups = [(size,) for size in sizes] if self._family.tested else [tuple(sizes)]
+        expansions, misses, options_key = [], 0, exact_bytes(options)
+        for group in groups:
+            if (known := self._known.get((group, options_key))) is None:
+                known, misses = self._for_new_sizes(group, options, options_key), misses + 1
+            expansions += known
+        report.caches.append(("layouts", len(groups) - misses, misses))
+        return expansions
+
+    def _for_new_sizes(
+        self, sizes: tuple[Size, ...], options: Json, options_key: Hashable
+    ) -> list[Expansion]:
+        metadata = [self._family.metadata(self._stock, size, options) for size in sizes]
+        keys: list[Hashable] = [(sizes, options_key)]
+        if not self._family.reads_size:
+            keys.append((exact_bytes(metadata), options_key))
+        made = self._known.get(keys[-1]) or [
+            self._expansion(one) for one in self._pixelless.process(sizes, metadata, options)
+        ]
+        with suppress(ValueError):  # It is larger than the whole cache.
+            self._known.update(dict.fromkeys(keys, made))
+        return made
+
+    def _expansion(self, image: Processed) -> Expansion:
+        count = min(len(update.content.full) for update in image.updates)
+        for content in (update.content for update in image.updates):
+            if content.is_embed and not content.is_embed(content.full).any():
+                raise StepAside("odd_file")  # So thin that the processor has no pixel left.
+        if not (self._family.tested and (plain := self._pixelless.plain_replacement(image))):
+            return Expansion(image, count, None)
+        old, new, is_embed = plain
+        return Expansion(image, count, Replacement(pack(old), pack(new), is_embed))
+
+
+def _bytes_of(expansions: list[Expansion]) -> int:
+    return sum(_ENTRY_BYTES + _TOKEN_BYTES * one.token_count for one in expansions)
