@@ -76,6 +76,16 @@ def test_what_follows_a_jpegs_end_is_not_read(pair):
     pair.lays_out(look(animation("mpo") + CLIP, picture(kind="png") + CLIP))
 
 
+@on("qwen2.5-vl")
+def test_jpegs_whose_headers_differ_only_in_their_size(pair):
+    for turn in ({}, {"exif": exif(6)}):
+        pair.lays_out(look(*(photo(size, **turn) for size in (WIDE, (60, 200), (333, 77)))))
+    file = photo(WIDE)
+    at = file.index(b"\xff\xc0") + 5
+    for size in (bytes(4), b"\xff" * 4):
+        pair.refuses(look(file[:at] + size + file[at + 4 :]))
+
+
 @each_family
 def test_chunks_after_a_pngs_pixels(pair):
     png = picture(WIDE, kind="png")

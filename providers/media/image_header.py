@@ -1,18 +1,25 @@
 """Reads an image's header, and tells whether it says all that vLLM would learn by decoding."""
 
+from contextlib import suppress
 from io import BytesIO
+from math import prod
 from pathlib import Path
 
 import pybase64
+from cachetools import FIFOCache
 from PIL import Image
 from vllm.multimodal.image import open_image
 from vllm.multimodal.media import ImageMediaIO, MediaIO, MediaWithBytes
 
 from ...core.fast_paths import StepAside
-from ..upstream.image_loader import load_without_pixels
+from ..upstream.image_loader import is_plain_rgb, load_without_pixels, plain_image
 from ..upstream.pixelless_image import PixellessImage
-from .jpeg import check_jpeg
+from .jpeg import JPEG_END, check_jpeg, size_and_rest_of_header
 from .png import with_late_chunks
+
+_PLAIN_HEADERS = FIFOCache[bytes, None](64)
+_LONGEST_PLAIN_HEADER_BYTES = 2048
+_MOST_PIXELS_FOR_PILLOW = 80_000_000  # Beyond some such number it objects to the size itself.
 
 
 class HeaderImageIO(MediaIO):
@@ -23,19 +30,12 @@ class HeaderImageIO(MediaIO):
 
     def load_bytes(self, data: bytes) -> MediaWithBytes:
         loader = self._loader
-        try:
-            opened = _open(data)
-        except Exception:
+        image = _with_a_known_header(data, loader) or _opened_by_pillow(data, loader)
+        if image is None or (pixels := prod(image.media.size)) > self._max_pixels:
             return loader.load_bytes(data)  # Which refuses it in vLLM's words.
-        if opened.width * opened.height > self._max_pixels:
-            return loader.load_bytes(data)
-        try:
-            image = _judged_by_header(opened, data, loader)
-        except StepAside as reason:
-            image = MediaWithBytes(PixellessImage(opened.size, loader, str(reason)), data)
         if budget := loader.decoded_budget:
             loader.decoded_budget = None  # So that a later decode is not charged again.
-            budget.charge(opened.width * opened.height * 4)
+            budget.charge(pixels * 4)
         return image
 
     def load_base64(self, media_type: str, data: str) -> MediaWithBytes:
@@ -45,12 +45,35 @@ class HeaderImageIO(MediaIO):
         return self.load_bytes(filepath.read_bytes())
 
 
-def _open(data: bytes) -> Image.Image:
+def _with_a_known_header(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:
+    """An encoder that adds no metadata begins all its JPEG files alike, but for their size."""
+    if not (data.endswith(JPEG_END) and _format_of(data) == "JPEG"):
+        return None
+    with suppress(StepAside):
+        size, header = size_and_rest_of_header(data)
+        if header in _PLAIN_HEADERS and 0 < prod(size) < _MOST_PIXELS_FOR_PILLOW:
+            return plain_image(size, data, loader)
+    return None
+
+
+def _opened_by_pillow(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:
+    try:
+        name = _format_of(data)
+        opened = Image.open(BytesIO(data), formats=[name]) if name else open_image(BytesIO(data))
+    except Exception:
+        return None
+    try:
+        return _judged_by_header(opened, data, loader)
+    except StepAside as reason:
+        return MediaWithBytes(PixellessImage(opened.size, loader, str(reason)), data)
+
+
+def _format_of(data: bytes) -> str | None:
     """vLLM tries the formats alphabetically, which takes longer than reading the header."""
-    for magic, name in ((b"\xff\xd8\xff", "JPEG"), (b"\x89PNG", "PNG")):
-        if data.startswith(magic) and not data.startswith(b"PCD_", 2048):  # Photo CD comes first.
-            return Image.open(BytesIO(data), formats=[name])
-    return open_image(BytesIO(data))
+    if data.startswith(b"\xff\xd8\xff"):
+        return "JPEG"
+    is_photo_cd = data.startswith(b"PCD_", 2048)
+    return "PNG" if data.startswith(b"\x89PNG") and not is_photo_cd else None
 
 
 def _judged_by_header(opened: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
@@ -61,6 +84,10 @@ def _judged_by_header(opened: Image.Image, data: bytes, loader: ImageMediaIO) ->
             # vLLM takes some damaged files, and then does not turn them.
             is_plain = image.media.size == opened.size and "progressive" not in opened.info
             check_jpeg(data, trusts_last_bytes=is_plain)
+            if is_plain and is_plain_rgb(opened):
+                _, header = size_and_rest_of_header(data)
+                if len(header) < _LONGEST_PLAIN_HEADER_BYTES:
+                    _PLAIN_HEADERS[header] = None
             return image
         case "PNG":
             return load_without_pixels(with_late_chunks(opened, data), data, loader)

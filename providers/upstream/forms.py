@@ -19,7 +19,7 @@ from vllm.utils.mistral import is_mistral_tokenizer, mt
 from ...core.fast_paths import StepAside
 from ...core.requests import Api, Json
 from ...core.weigh import weigh
-from .plain_messages import as_validated, is_plain
+from .plain_messages import as_validated, has_plain_parts, is_plain
 
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -97,10 +97,14 @@ class Form:
     def _chat_messages(self, messages: list[Json]) -> list[Message]:
         if self._mistral or self._harmony:  # vLLM changes even a plain message for these.
             return self._validated_by_vllm(messages)
-        return [
-            Message(as_validated(one), True) if is_plain(one) else self._validated_by_vllm([one])[0]
-            for one in messages
-        ]
+        return list(map(self._chat_message, messages))
+
+    def _chat_message(self, message: Json) -> Message:
+        if is_plain(message):
+            return Message(as_validated(message), True)
+        if has_plain_parts(message):
+            return Message(message)
+        return self._validated_by_vllm([message])[0]
 
     def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
         """Runs only those validators that touch messages: the others take five times as long."""

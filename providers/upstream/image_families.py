@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from ...core.fast_paths import StepAside
@@ -17,13 +18,17 @@ def _nothing(processor: Processor, size: Size, options: Json) -> Json:
     return {}
 
 
+@cache
+def _usual_image_processor(info: Any) -> Any:
+    return info.get_image_processor()
+
+
 def _qwen_grid(processor: Processor, size: Size, options: Json) -> Json:
     info = processor.info
     if "size" in options:  # In transformers the server's pixel counts still come before it.
         options = info.ctx.get_merged_mm_kwargs(options)
-    resized, _ = info._get_vision_info(
-        **_sides(size), image_processor=info.get_image_processor(**options), mm_kwargs=options
-    )
+    images = info.get_image_processor(**options) if options else _usual_image_processor(info)
+    resized, _ = info._get_vision_info(**_sides(size), image_processor=images, mm_kwargs=options)
     patch = info.get_hf_config().vision_config.patch_size
     return {"image_grid_thw": [1, resized.height // patch, resized.width // patch]}
 

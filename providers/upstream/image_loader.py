@@ -15,9 +15,12 @@ _KEYS_THAT_CHANGE_A_PICTURE = frozenset(
 )
 
 
-def image_loader(media_options: Json | None) -> ImageMediaIO:
-    """For one request: it keeps count of the pixels that it has decoded."""
-    return MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
+def image_loader(media_options: Json | None, counts_pixels: bool = True) -> ImageMediaIO:
+    """One that counts the pixels that it decodes serves one request."""
+    loader = MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
+    if not counts_pixels:
+        loader.decoded_budget = None
+    return loader
 
 
 def loads_plainly(media_options: Json | None) -> bool:
@@ -28,11 +31,17 @@ def loads_plainly(media_options: Json | None) -> bool:
     )
 
 
+def is_plain_rgb(opened: Image.Image) -> bool:
+    return opened.mode == "RGB" and _KEYS_THAT_CHANGE_A_PICTURE.isdisjoint(opened.info)
+
+
+def plain_image(size: tuple[int, int], data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
+    return MediaWithBytes(PixellessImage(size, loader), data, hashed_settings(loader, False))
+
+
 def load_without_pixels(opened: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
-    if opened.mode == "RGB" and _KEYS_THAT_CHANGE_A_PICTURE.isdisjoint(opened.info):
-        return MediaWithBytes(
-            PixellessImage(opened.size, loader), data, hashed_settings(loader, False)
-        )
+    if is_plain_rgb(opened):
+        return plain_image(opened.size, data, loader)
     convert = loader._convert_image_mode
     # Two pixels with the file's metadata go through vLLM's own steps. Whether they come out
     # turned, converted or as an error is what would happen to the picture.

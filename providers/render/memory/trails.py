@@ -5,10 +5,11 @@ wrong trail costs time and never a token.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 _SAMPLE_EVERY = 2048
 _SAMPLE_LENGTH = 48
+_SAMPLES_A_DOUBLING = 16
 _KEY_BYTES = 400
 _TRAIL_BYTES = 4000  # The stages' small objects.
 _FIRST_TURNS_SHARE = 1 / 16
@@ -129,7 +130,7 @@ class Trails:
             if found := self._by_key.get(key):
                 shared = key[1]
                 break
-        goes_on = bool(found and 2 * shared > _SAMPLE_EVERY * len(found.keys))
+        goes_on = bool(found and 2 * shared > max(cast(list[int], found.keys), default=0))
         trail = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
         self.index(trail, prefix_keys(scope, text, start, 0, len(text) - start))
         return trail
@@ -139,19 +140,28 @@ def prefix_keys(
     scope: Hashable, text: Sequence[Any], start: int, after: int, size: int
 ) -> dict[Hashable, Hashable]:
     """Samples of the text that begins at `start`, from `after` up to its `size`."""
-    first = after - after % _SAMPLE_EVERY + _SAMPLE_EVERY
-    return {at: _sample(scope, text, start, at) for at in range(first, size + 1, _SAMPLE_EVERY)}
+    keys: dict[Hashable, Hashable] = {}
+    at = after - after % _spacing(after)
+    while (at := at + _spacing(at)) <= size:
+        keys[at] = _sample(scope, text, start, at)
+    return keys
 
 
 def likely_keys(
     scope: Hashable, text: Sequence[Any], start: int
 ) -> Iterator[tuple[Hashable, int, Hashable]]:
     """Goes back from the text's end in growing steps, to find the longest known prefix soon."""
-    count, step = (len(text) - start) // _SAMPLE_EVERY, 1
-    while count > 0:
-        yield _sample(scope, text, start, count * _SAMPLE_EVERY)
-        count -= min(step, (count + 1) // 2)
+    at = len(text) - start
+    step = _spacing(at)
+    while (at := at - at % _spacing(at)) > 0:
+        yield _sample(scope, text, start, at)
+        at -= min(step, at // 2)
         step *= 2
+
+
+def _spacing(at: int) -> int:
+    """A power of two. It grows with the text, so that megabytes of images take few samples."""
+    return max(_SAMPLE_EVERY, (1 << at.bit_length()) // (2 * _SAMPLES_A_DOUBLING))
 
 
 def _sample(

@@ -3,16 +3,19 @@
 from operator import attrgetter
 
 import msgspec
+from vllm.multimodal.media import ImageMediaIO
 from vllm.renderers import BaseRenderer, ChatParams
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
 from .....core.weigh import weigh
+from ....media.connector import RequestMedia
 from ....upstream.conversation import Conversation, content_format
 from ....upstream.forms import Message
+from ....upstream.image_loader import image_loader
 from ....upstream.message_reader import MediaItem, MessageReader
 from ....upstream.pixelless_image import is_pixelless
-from ....upstream.plain_messages import plain_turn
+from ....upstream.plain_messages import has_plain_parts, parts_turn, plain_turn
 from ...memory.compare import equal_items, same
 from ...memory.trails import NO_TRAIL, Trail
 from ...run import Run
@@ -44,12 +47,14 @@ class KnownTurns:
         self._renderer = renderer
         self._params: ChatParams | None = None
         self._shape = ""
+        self._loader: ImageMediaIO | None = None
 
     def converse(
         self, messages: list[Message], params: ChatParams, trail: Trail, run: Run
     ) -> Conversation:
         if params is not self._params:
             self._params, self._shape = params, content_format(self._renderer, params)
+            self._loader = None
         shape, reader = self._shape, None
         if trail is NO_TRAIL and all(map(_is_plain, messages)):
             return Conversation([plain_turn(one.value, shape) for one in messages], None, None)
@@ -61,7 +66,7 @@ class KnownTurns:
                 made = _made_plainly(message, shape)
             elif made is None or made.images != []:
                 reader = reader or MessageReader(self._renderer, params, shape)
-                made = _read(message, made, reader, shape, run)
+                made = self._read(message, made, reader, run)
                 if made.images != []:
                     first_with_media = min(first_with_media, len(all_made))
             all_made.append(made)
@@ -81,6 +86,35 @@ class KnownTurns:
         count = min(equal_items(messages, last.messages), last.first_with_media)
         return last.made[:count], dict(zip(last.messages[count:], last.made[count:], strict=True))
 
+    def _read(
+        self, message: Message, known: _Made | None, reader: MessageReader, run: Run
+    ) -> _Made:
+        before = reader.image_count()
+        fits = known and (self._shape == "openai" or known.images_before == before)
+        if not (fits and known and known.images and "image_layout" in run.paths):
+            known = self._made_from_attachments(message, run.media)
+        if known is None:
+            return _read_by_vllm(message, reader, run)
+        for image, uuid in known.images or ():
+            reader.add_image(image, uuid)
+            if image is not None:
+                run.media.image_files.append(image.original_bytes)
+        return known
+
+    def _made_from_attachments(self, message: Message, media: RequestMedia) -> _Made | None:
+        if not (self._shape == "openai" and media.image_reader and has_plain_parts(message.value)):
+            return None
+        turn, urls = parts_turn(message.value)
+        if not all(map(media.attachments.__contains__, urls)):
+            return None
+        if self._loader is None:
+            assert self._params
+            self._loader = image_loader(self._params.media_io_kwargs, counts_pixels=False)
+        load = media.image_reader(self._loader).load_bytes
+        images: list[MediaItem] = [(load(media.attachments[url]), None) for url in urls]
+        weight = _PLAIN_TURN_BYTES * (1 + len(turn["content"])) + _IMAGE_BYTES * len(images)
+        return _Made(turn, weight, images)
+
 
 _is_plain = attrgetter("is_plain")
 
@@ -92,17 +126,8 @@ def _made_plainly(message: Message, shape: str) -> _Made:
     return _Made(turn, _PLAIN_TURN_BYTES + arguments)
 
 
-def _read(
-    message: Message, known: _Made | None, reader: MessageReader, shape: str, run: Run
-) -> _Made:
+def _read_by_vllm(message: Message, reader: MessageReader, run: Run) -> _Made:
     before = reader.image_count()
-    fits = known and (shape == "openai" or known.images_before == before)
-    if fits and known and known.images and "image_layout" in run.paths:
-        for image, uuid in known.images:
-            reader.add_image(image, uuid)
-            if image is not None:
-                run.media.image_files.append(image.original_bytes)
-        return known
     turns, media = reader.read(message.fresh())
     if len(turns) != 1:
         raise StepAside("request")
