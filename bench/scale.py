@@ -1,13 +1,18 @@
 """`make scale`: how time and memory grow with a request, and how soon one too large is refused."""
 
 import json
+import random
 import statistics
+import string
 import time
 from collections.abc import Callable
-from pathlib import Path
+
+import grpc
 
 from tests.support.bodies import chat, image, look, picture, user
+from tests.support.costly import Costly, costly_requests, flat, long_text
 from tests.support.image_files import photo
+from tests.support.memory import watch_peak
 from tests.support.processes import Sidecar
 from tokenside.client import CallError
 
@@ -19,18 +24,8 @@ _DOCUMENT_CHARS = 135_000
 _ANSWER = {"role": "assistant", "content": "I see."}
 
 
-def _status_mb(pid: int, key: str) -> float:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return int(next(line for line in lines if line.startswith(key)).split()[1]) / 1024
-
-
 def _watch_peak(sidecar: Sidecar) -> Callable[[], float]:
-    """The function that this gives tells how far the front and the worker have grown since."""
-    pids = [sidecar.popen.pid, sidecar.workers()[0].pid]
-    for pid in pids:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
-    idle = sum(_status_mb(pid, "VmRSS") for pid in pids)
-    return lambda: sum(_status_mb(pid, "VmHWM") for pid in pids) - idle
+    return watch_peak(sidecar.popen.pid, sidecar.workers()[0].pid)
 
 
 def growth(sidecar: Sidecar) -> None:
@@ -63,43 +58,61 @@ def screenshots(sidecar: Sidecar) -> None:
     table(["Turn that the sidecar sees", "MiB", "ms", "CPU ms", "Peak MB over idle"], rows)
 
 
-def refusals(sidecar: Sidecar, cases: dict[str, object]) -> None:
-    rows = []
-    for name, body in cases.items():
-        data = body if isinstance(body, bytes) else json.dumps(body).encode()
-        start, code = time.perf_counter(), "accepted"
+def costs(sidecar: Sidecar, cases: dict[str, Costly]) -> None:
+    server, rows = OverGrpc(sidecar), []
+    for name, request in cases.items():
+        peak_mb, before, answer = _watch_peak(sidecar), sum(server.cpu()), "served"
         try:
-            sidecar.client.chat(data, media_payload="MEDIA_PAYLOAD_TENSORS")
-        except CallError as error:
-            code = error.code.name
-        rows.append([name, code, (time.perf_counter() - start) * 1e3])
-    table(["Request", "Answer", "After, ms"], rows)
+            request.send(sidecar.client)
+        except (CallError, grpc.RpcError):
+            answer = "refused"
+        rows.append([name, answer, (sum(server.cpu()) - before) * 1e3, max(peak_mb(), 0.0)])
+    table(["Request", "Answer", "CPU ms", "Peak MB over idle"], rows)
+
+
+def _chats(bodies: dict[str, object]) -> dict[str, Costly]:
+    return {
+        name: Costly("chat", body if isinstance(body, bytes) else json.dumps(body).encode(), "")
+        for name, body in bodies.items()
+    }
+
+
+def word_cache(sidecar: Sidecar) -> None:
+    """Words that never come again fill the tokenizer's own cache."""
+    chance, peak_mb = random.Random(0), _watch_peak(sidecar)
+    for _ in range(300):
+        words = ("".join(chance.choices(string.ascii_lowercase, k=7)) for _ in range(20_000))
+        sidecar.client.tokenize(" ".join(words))
+    print(f"After six million new words: {peak_mb():.0f} MB more\n")
 
 
 def main() -> None:
     # With no cache, the peak is that of the request alone.
     with Sidecar(folder("qwen2.5-1m"), "--cache-mb", "0") as sidecar:
         growth(sidecar)
-        refusals(
-            sidecar,
-            {
-                "A 130 MiB body": chat("a" * (130 << 20)),
-                "30 MB of `[`": b'{"messages": ' + b"[" * 30_000_000,
-                "10 million messages": b'{"messages": [' + b"{}," * 10_000_000 + b"{}]}",
-                "30 MB of source code, for a context of a million": chat(Corpus().take(30_000_000)),
-                "30 MB of one letter, likewise": chat("a" * 30_000_000),
-            },
-        )
+        refused = {
+            "A 130 MiB body": chat("a" * (130 << 20)),
+            "30 MB of `[`": b'{"messages": ' + b"[" * 30_000_000,
+            "10 million messages": b'{"messages": [' + b"{}," * 10_000_000 + b"{}]}",
+            "30 MB of source code, for a context of a million": chat(Corpus().take(30_000_000)),
+            "30 MB of one letter, likewise": chat("a" * 30_000_000),
+        }
+        costs(sidecar, _chats(refused))
     with Sidecar(folder("qwen2.5-vl")) as sidecar:
         screenshots(sidecar)
-        refusals(
-            sidecar,
-            {
-                "An image of 400 megapixels": look(picture((20_000, 20_000), "L", "png")),
-                "1,000 images": look(*[picture()] * 1000),
-                "12 images of 14 megapixels": look(*[picture((4000, 3500), "L", "png")] * 12),
-            },
-        )
+    with Sidecar(folder("qwen2.5-vl"), "--cache-mb", "0") as sidecar:
+        word_cache(sidecar)
+        others = {
+            "An image of 400 megapixels": look(picture((20_000, 20_000), "L", "png")),
+            "1,000 images": look(*[picture()] * 1000),
+            "12 images of 14 megapixels": look(*[picture((4000, 3500), "L", "png")] * 12),
+            "9 MB of prose, to be truncated": chat(long_text(9_000_000), truncate_prompt_tokens=9),
+            "A GIF of 8000 x 8000, with tensors": look(flat(8000, "P", "gif")),
+            "Two flat PNGs of 3584 x 3584, with tensors": look(
+                flat(3584, "RGB", "png"), flat(3584, "L", "png")
+            ),
+        }
+        costs(sidecar, costly_requests() | _chats(others))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`make soak`: 50,000 mixed requests, each checked against stock vLLM, while workers are killed.
 
-No worker is killed in the first half, since a new worker would hide a leak.
+No worker is killed in the first half, since a new worker would hide a leak. In the second, other
+clients also stall and send costly requests.
 """
 
 import argparse
@@ -17,18 +18,20 @@ import aiohttp
 
 from tests.support.bodies import calls, chat, look, picture, prose, result, tool
 from tests.support.pair import ROUTES
-from tests.support.processes import Sidecar
+from tests.support.processes import Sidecar, wait_for
 from tests.support.typed import to_typed
 from tokenside.client import AsyncRenderClient, CallError
 
 from .contenders import Answer, Contender, folder, python_flags, stock
 from .conversations import MODEL_NAME
 from .forms import as_anthropic, as_responses
+from .nuisance import MemoryCap, Nuisance
 from .render import progress
 from .report import table
 
 _CLIENTS = 8
 _REPEATS = 5
+_MEMORY_CAP_MB = 3 << 10
 _FORMS = {"chat": dict, "messages": as_anthropic, "responses": as_responses}
 Case = tuple[str, dict, Answer | None]
 
@@ -75,6 +78,7 @@ class Soak:
         self.total, self.counts = len(self.queue), Counter()
         self.memory: list[tuple[int, float]] = []
         self.slowest_health = 0.0
+        self.nuisance = Nuisance(sidecar)
         self._digests: dict[int, int] = {}
         self._measuring = asyncio.Lock()
 
@@ -94,6 +98,8 @@ class Soak:
             if (sent := self.total - len(self.queue)) % (self.total // 10) == 0:
                 async with self._measuring:
                     self.memory.append((sent, await asyncio.to_thread(self.reader.memory_mb)))
+                if sent == self.total // 2:
+                    self.nuisance.start()
                 progress(f"{sent} requests: {dict(self.counts)}")
             try:
                 self.counts["right" if await self._send(api, body) == expected else "wrong"] += 1
@@ -161,15 +167,22 @@ def main() -> None:
             status, reply = server.post(ROUTES[api], body)
             answer = reference.answer(json.dumps(reply)) if status == 200 else None
             cases.append((api, body, answer))
-    with Sidecar(
-        folder(model), *python_flags(model), "--workers", "2", "--cache-mb", "16"
-    ) as sidecar:
-        soak = Soak(sidecar, cases)
+    own = ("--workers", "2", "--cache-mb", "16", "--client-timeout", "10")
+    with Sidecar(folder(model), *python_flags(model), *own) as sidecar:
+        soak, cap = Soak(sidecar, cases), MemoryCap(sidecar, _MEMORY_CAP_MB)
+        cap.start()
         asyncio.run(soak.run())
-    table(["Outcome", "Count"], sorted(({"wrong": 0, "lost": 0} | soak.counts).items()))
+        soak.nuisance.done.set()
+        soak.nuisance.join()
+        cap.done.set()
+        wait_for(lambda: not sidecar.metrics()["tokenside_queue_bytes"], 60, "an empty budget")
+        soak.memory.append((soak.total + 1, soak.reader.memory_mb()))
+    counts = {"wrong": 0, "lost": 0} | soak.counts | soak.nuisance.counts
+    table(["Outcome", "Count"], sorted(counts.items()))
     table(["After requests", "Memory, MB"], soak.memory)
     print(f"Slowest health check: {soak.slowest_health * 1e3:.0f} ms")
-    growth = max(mb for _, mb in soak.memory[2:]) / soak.memory[1][1]
+    print(f"Most memory: {cap.peak_mb:.0f} MB, under a cap of {_MEMORY_CAP_MB}")
+    growth = max(mb for _, mb in soak.memory[2:5]) / soak.memory[1][1]
     if soak.counts["right"] != soak.total or soak.counts["unhealthy"] or growth > 1.05:
         sys.exit("The soak failed")
 

@@ -12,14 +12,15 @@ from contextlib import contextmanager
 from tempfile import TemporaryDirectory
 
 from ..core.errors import FatalError, printable
+from ..core.requests import Json
 
 _PR_SET_PDEATHSIG = 1
 # These describe the user's own listeners, which a child must not take.
-_NOT_INHERITED = ("GRPC", "HTTP", "HOST", "ADMIN", "API_KEY", "SSL_", "DRAIN_DELAY")
+_NOT_INHERITED = ("GRPC", "HTTP", "HOST", "ADMIN", "API_KEY", "SSL_", "ENABLE_SSL", "DRAIN_DELAY")
 
 
 class Child:
-    def __init__(self, args: Sequence[str], show: Callable[[str], None]) -> None:
+    def __init__(self, args: Sequence[str], show: Callable[[Json], None]) -> None:
         """`show` gets each line that the child logs, from another thread."""
         self.ready = False
         self.settled = threading.Event()
@@ -57,15 +58,15 @@ class Child:
             self.process.kill()
             self.process.wait()
 
-    def _read(self, show: Callable[[str], None]) -> None:
+    def _read(self, show: Callable[[Json], None]) -> None:
         assert self.process.stdout
         for line in self.process.stdout:
             try:
-                message = json.loads(line)["message"]
+                message = (record := json.loads(line))["message"]
             except (ValueError, KeyError, TypeError):
                 self._failure = [*self._failure[-8:], line.strip()]
                 continue
-            show(printable(message))
+            show(record)
             if message.startswith("Ready after"):
                 self.ready = True
                 self.settled.set()
@@ -81,7 +82,8 @@ def private_sidecar(model: str, flags: Sequence[str] = ()) -> Iterator[str]:
     console = Console(stderr=True, highlight=False, soft_wrap=True)
     status = console.status("Starting")
 
-    def show(message: str) -> None:
+    def show(record: Json) -> None:
+        message = printable(record["message"])
         if message.startswith(("Listening", "Fast path", "Stopping")):
             return
         if console.is_terminal:

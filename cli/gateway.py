@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.errors import FatalError
 from ..core.logs import configure_logs
-from ..core.settings import LogSettings
+from ..core.output import capturing_output
+from ..core.settings import MAX_CHOICES, LogSettings
 from .connect import add_tls_flags, credentials
-from .options import add_server_flags, pick, server_settings
+from .options import add_server_flags, bounded, pick, server_settings
 
 if TYPE_CHECKING:
     from ..gateway.service import Gateway
@@ -35,6 +36,12 @@ def add_front_flags(parser: argparse.ArgumentParser) -> None:
         choices=("source", "tensors"),
         help="how images reach the engine: as files, or processed by the sidecar (default: source)",
     )
+    parser.add_argument(
+        "--max-choices",
+        metavar="N",
+        type=bounded(int, 1),
+        help=f"a request's prompts times its n (default: {MAX_CHOICES})",
+    )
     add_server_flags(parser, grpc=None, http="127.0.0.1:8000")
 
 
@@ -51,7 +58,8 @@ def build(
     # No deadline for an answer: it lasts for as long as the client stays.
     generation = AsyncGenerationClient(generate, timeout=24 * 3600, **how)
     backends = Backends(AsyncRenderClient(render, **how), generation)
-    return server, Gateway(server, backends, args.media_payload or "source")
+    payload, most_choices = args.media_payload or "source", args.max_choices or MAX_CHOICES
+    return server, Gateway(server, backends, payload, most_choices)
 
 
 def run(args: argparse.Namespace, _: list[str]) -> int:
@@ -65,5 +73,6 @@ def run(args: argparse.Namespace, _: list[str]) -> int:
         server, gateway = build(args, args.render, args.generate, **how)
         await server.run(gateway)
 
-    uvloop.run(serve())
+    with capturing_output():
+        uvloop.run(serve())
     return 0

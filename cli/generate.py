@@ -4,6 +4,7 @@ import argparse
 
 from ..core.generation import Chunking
 from ..core.logs import configure_logs
+from ..core.output import capturing_output
 from ..core.settings import GenerationSettings, LogSettings
 from .options import Group, add_server_flags, bounded, pick, server_settings
 
@@ -20,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count = bounded(int, 1)
     add = Group(parser, "generating", GenerationSettings).add
     add("--max-concurrency", "N", "calls that may be open at once", type=count)
+    add("--max-choices", "N", "choices that all open calls may have", type=count)
     add(
         "--idle-unload",
         "SECONDS",
@@ -49,5 +51,6 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
 
     from ..generation.service import serve
 
-    uvloop.run(serve(listeners, settings))
+    with capturing_output():
+        uvloop.run(serve(listeners, settings))
     return 0

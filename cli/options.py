@@ -109,6 +109,13 @@ def add_server_flags(
         f"the largest request (default: {max_body_mb:g})",
         type=bounded(float, 0.001),
     )
+    add(
+        "--max-queue-mb",
+        "MIB",
+        "all requests and replies that are held (default: four bodies, and at least 512)",
+        type=bounded(float, 0.001),
+    )
+    add("--client-timeout", "SECONDS", "drop a client that stalls", type=bounded(float, 0.1))
     add("--max-connection-age", "SECONDS", "make clients reconnect after this", type=seconds)
     add("--drain-delay", "SECONDS", "keep serving this long after SIGTERM", type=seconds)
     add("--drain-timeout", "SECONDS", "then wait this long for open calls", type=seconds)
@@ -119,6 +126,8 @@ def add_server_flags(
     add("--ssl-keyfile", "FILE", "its private key")
     add("--ssl-ca-certs", "FILE", "require client certificates signed by these authorities")
     add("--ssl-cert-reqs", "{0,2}", "0 turns that requirement off", type=int, choices=(0, 2))
+
+    add("--enable-ssl-refresh", None, "load those files again when they change")
 
     add = Group(parser, "logs and traces", ServerSettings).add
     levels = ("debug", "info", "warning", "error", "critical")

@@ -1,9 +1,13 @@
 """`tokenside serve`: the render sidecar."""
 
 import argparse
+import os
+import sys
 
 from ..core.cpus import usable_cpus
+from ..core.errors import FatalError
 from ..core.logs import configure_logs
+from ..core.output import capturing_output
 from ..core.settings import Limits, LogSettings, QueueSettings, RenderSettings
 from .options import Group, add_server_flags, bounded, pick, server_settings
 
@@ -34,10 +38,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = Group(parser, "limits on a request", Limits).add
     add("--max-json-depth", "N", "levels of nesting", type=count)
+    add("--max-json-values", "N", "values in its JSON, such as token IDs", type=count)
     add("--max-messages", "N", "messages in a chat", type=count)
     add("--max-parts", "N", "content parts, tool calls and tools together", type=count)
     add("--max-batch", "N", "requests in a batch", type=count)
-    add("--max-image-pixels", "N", "pixels in an image", type=count)
+    add("--max-settings-mb", "MIB", "its tools and settings, times its prompts", type=size)
+    add("--max-slow-text-mb", "MIB", "text to truncate with the stock tokenizer", type=size)
+    add("--max-reply-mb", "MIB", "its reply", type=size)
+    add("--max-image-pixels", "N", "pixels in an image; or set VLLM_MAX_IMAGE_PIXELS", type=count)
+    add("--max-decoded-pixels", "N", "pixels in an image that has to be decoded", type=count)
     add("--max-media-mb", "MIB", "bytes downloaded from its media URLs", type=size)
     add("--media-timeout", "SECONDS", "time for a download", type=size)
     add(
@@ -51,7 +60,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add = Group(parser, "load", QueueSettings).add
     add("--max-queue", "N", "requests that may wait for a worker", type=count)
-    add("--max-queue-mb", "MIB", "bytes of requests that may be held", type=size)
     add("--render-timeout", "SECONDS", "then the render ends, with its worker", type=size)
     add("--audit-every", "N", "check one request in N against stock vLLM", type=bounded(int, 0))
     add_server_flags(parser, grpc="127.0.0.1:50051", http="127.0.0.1:8000")
@@ -61,6 +69,7 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     logs = pick(LogSettings, args)
     configure_logs(logs)
     listeners = server_settings(args)
+    args.max_image_pixels = args.max_image_pixels or _pixel_limit_of_vllm()
     settings = pick(
         RenderSettings,
         args,
@@ -74,5 +83,15 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
 
     from ..sidecar.service import serve
 
-    uvloop.run(serve(listeners, settings, pick(QueueSettings, args)))
+    with capturing_output():
+        uvloop.run(serve(listeners, settings, pick(QueueSettings, args)))
     return 0
+
+
+def _pixel_limit_of_vllm() -> int | None:
+    if not (text := os.environ.get("VLLM_MAX_IMAGE_PIXELS")):
+        return None
+    try:
+        return int(text) if int(text) > 0 else sys.maxsize
+    except ValueError:
+        raise FatalError("VLLM_MAX_IMAGE_PIXELS is not a number") from None

@@ -4,20 +4,23 @@ import argparse
 import asyncio
 import logging
 import os
-from collections.abc import Coroutine
-from contextlib import ExitStack
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, suppress
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
+from ..core.errors import FatalError
 from ..core.logs import configure_logs
-from ..core.settings import LogSettings
+from ..core.output import capturing_output
+from ..core.requests import Json
+from ..core.settings import MAX_CHOICES, LogSettings
 from . import gateway
 from .children import Child
 from .options import pick, server_settings
 
 if TYPE_CHECKING:
-    from ..serving.server import Server, Service
+    from ..serving.server import Service
 
 log = logging.getLogger("tokenside.cli.up")
 SUMMARY = "run all three on this machine"
@@ -32,21 +35,22 @@ Try it:
     -d '{{"messages": [{{"role": "user", "content": "Why is the sky blue?"}}], "max_tokens": 40}}'
 """
 
+_KEYS_OF_EVERY_LINE = ("time", "level", "logger", "message")
+
 add_flags = gateway.add_front_flags
 
 
 class _Together:
-    """The gateway, which ends if either of the others does."""
+    """The gateway, which ends if either of the others does, or is beyond repair."""
 
     def __init__(
-        self, server: "Server", front: "Service", children: list[Child], keyed: bool
+        self, front: "Service", children: dict[str, Child], folder: str, greet: Callable[[], None]
     ) -> None:
-        self._server, self._front, self._children, self._keyed = server, front, children, keyed
+        self._front, self._children, self._folder, self._greet = front, children, folder, greet
 
     async def start(self) -> None:
         await self._unless_one_ends(self._front.start())
-        key = " -H 'Authorization: Bearer KEY'" if self._keyed else ""
-        print(_EXAMPLE.format(url=self._server.curl_target, key=key), flush=True)
+        self._greet()
 
     async def watch(self) -> None:
         await self._unless_one_ends(self._front.watch())
@@ -57,10 +61,12 @@ class _Together:
     async def _unless_one_ends(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
         try:
-            while not (await asyncio.wait([task], timeout=0.2))[0]:
-                for child in self._children:
+            while not (await asyncio.wait([task], timeout=0.5))[0]:
+                for child in self._children.values():
                     if child.process.poll() is not None:
                         raise child.failure()
+                if await _has_given_up(_probes_of("generate", self._folder)):
+                    raise FatalError("the engine has died. The log above has what is known of why")
             task.result()
         finally:
             task.cancel()
@@ -71,24 +77,49 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     listeners = server_settings(args)
     with ExitStack() as stack:
         folder = stack.enter_context(TemporaryDirectory(prefix="tokenside-"))
-        addresses, children = [], []
+        addresses, children = [], dict[str, Child]()
         workers = os.environ.get("TOKENSIDE_WORKERS") or "1"
         sidecar = ["--workers", workers, "--max-body-mb", str(listeners.max_body_mb)]
-        for command, own in (("serve", sidecar), ("generate", [])):
+        engine = ["--max-choices", str(args.max_choices or MAX_CHOICES)]
+        for command, own in (("serve", sidecar), ("generate", engine)):
             addresses.append(f"unix:{folder}/{command}.sock")
             flags = [*vllm_args, *own, "--grpc", addresses[-1], "--http", "off"]
-            children.append(Child([command, *flags], partial(_show, command)))
-            stack.callback(children[-1].stop)
+            flags += ["--admin", f"unix:{_probes_of(command, folder)}"]
+            children[command] = Child([command, *flags], partial(_show, command))
+            stack.callback(children[command].stop)
+        out = stack.enter_context(capturing_output())
         import uvloop
 
         async def serve() -> None:
             server, front = gateway.build(args, *addresses)
-            await server.run(_Together(server, front, children, bool(listeners.api_key)))
+
+            def greet() -> None:
+                key = " -H 'Authorization: Bearer KEY'" if listeners.api_key else ""
+                print(_EXAMPLE.format(url=server.curl_target, key=key), file=out, flush=True)
+
+            await server.run(_Together(front, children, folder, greet))
 
         uvloop.run(serve())
     return 0
 
 
-def _show(command: str, message: str) -> None:
-    if not message.startswith(("Listening", "Stopping")):
-        log.info("%s: %s", command, message)
+def _probes_of(command: str, folder: str) -> str:
+    return f"{folder}/{command}-probes.sock"
+
+
+async def _has_given_up(probes: str) -> bool:
+    import aiohttp
+
+    async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(probes)) as session:
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(2), session.get("http://child/live") as reply:
+                return reply.status == 503
+    return False
+
+
+def _show(command: str, record: Json) -> None:
+    if not record["message"].startswith(("Listening", "Stopping")):
+        level = logging.getLevelNamesMapping()[record["level"].upper()]
+        fields = {key: value for key, value in record.items() if key not in _KEYS_OF_EVERY_LINE}
+        extra = {"traceback": fields.pop("exception", None), "fields": fields}
+        log.log(level, "%s: %s", command, record["message"], extra=extra)

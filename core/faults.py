@@ -21,8 +21,13 @@ def log_fault(what: str, error: BaseException, request_id: str) -> None:
     if log.isEnabledFor(logging.DEBUG):
         trace = "".join(traceback.format_exception(error))
     else:
-        trace = "Which caused:\n".join(map(_frames_and_type, reversed(causes(error))))
+        trace = without_messages(error)
     log.error(what, extra={"fields": {"request_id": request_id}, "traceback": trace.rstrip()})
+
+
+def without_messages(error: BaseException) -> str:
+    """Its traceback."""
+    return "Which caused:\n".join(map(_frames_and_type, reversed(causes(error))))
 
 
 def causes(error: BaseException) -> list[BaseException]:

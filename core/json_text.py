@@ -9,6 +9,14 @@ import msgspec
 import orjson
 
 from .errors import MALFORMED, Reason, RequestError
+from .limits import (
+    arguments_in,
+    check_arguments,
+    check_counts,
+    check_json_values,
+    check_message_count,
+    may_have_too_many_values,
+)
 from .requests import Json
 from .settings import Limits
 
@@ -16,7 +24,7 @@ SURROGATE_MESSAGE = (
     "The request holds half of a surrogate pair (an escape from \\ud800 to \\udfff on its own), "
     "which is not text. Cut strings between characters, not between UTF-16 units."
 )
-_COUNT_FIRST_BYTES = 3 << 20
+_COUNT_FIRST_BYTES, _MOST_TO_COUNT = 3 << 20, 2_000_000
 
 
 class _Skipped(msgspec.Struct, gc=False):
@@ -34,48 +42,25 @@ _decode_outline = msgspec.json.Decoder(_Outline).decode
 
 def read_body(text: bytes, limits: Limits) -> Json:
     """A request's body, within the limits."""
-    if len(text) > _COUNT_FIRST_BYTES and text.count(b"{") > limits.max_messages:
+    if len(text) > _COUNT_FIRST_BYTES and limits.max_messages < text.count(b"{") < _MOST_TO_COUNT:
         # Counting messages without building them refuses a body of millions in milliseconds.
         with suppress(ValueError, RecursionError):  # The full parse below names the fault.
             check_message_count(len(_decode_outline(text).messages), limits)
-    return check_counts(read_object(text, "body", limits), limits)
-
-
-def check_counts(body: Json, limits: Limits) -> Json:
-    messages, count = body.get("messages") or body.get("input"), list_length(body.get("tools"))
-    if isinstance(messages, list):
-        check_message_count(len(messages), limits)
-        count += sum(map(parts_in, messages))
-    check_part_count(count, limits)
+    body = check_counts(read_object(text, "body", limits), limits)
+    if len(text) > limits.max_json_values:
+        check_arguments(arguments_in(body), limits)
     return body
 
 
-def parts_in(message: object) -> int:
-    if type(message) is not dict:
-        return 0
-    return list_length(message.get("content")) + list_length(message.get("tool_calls"))
-
-
-def list_length(value: object) -> int:
-    return len(value) if type(value) is list else 0
-
-
-def check_part_count(count: int, limits: Limits) -> None:
-    if count > limits.max_parts:
-        raise RequestError(
-            f"The request has {count} content parts, tool calls and tools, and the limit is "
-            f"{limits.max_parts}. Send fewer, or raise --max-parts.",
-            reason=Reason.LIMIT_EXCEEDED,
-        )
-
-
 def read_object(text: bytes | str, field: str, limits: Limits) -> Json:
+    if len(text) > limits.max_json_values:
+        data = text.encode(errors="replace") if isinstance(text, str) else text
+        if may_have_too_many_values(data, limits):
+            check_json_values([data], limits)
     try:
         value = _parse(text)
     except RecursionError:
         raise _too_deep(field, limits) from None
-    except UnicodeEncodeError:
-        raise RequestError(SURROGATE_MESSAGE, field) from None
     except ValueError as error:
         raise RequestError(f"{field} is not valid JSON: {error}", field, kind=MALFORMED) from None
     if not isinstance(value, dict):
@@ -104,21 +89,26 @@ def _check_depth(level: list[Any], most: int, field: str, limits: Limits) -> Non
     raise _too_deep(field, limits)
 
 
-def check_message_count(count: int, limits: Limits) -> None:
-    if count > limits.max_messages:
-        raise RequestError(
-            f"messages has {count} entries, and the limit is {limits.max_messages}. "
-            "Send fewer, or raise --max-messages.",
-            "messages",
-            Reason.LIMIT_EXCEEDED,
-        )
-
-
 def write(value: object) -> bytes:
     try:
         return orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS)
-    except TypeError:  # An integer above 64 bits.
+    except TypeError:  # An integer above 64 bits, or half of a surrogate pair.
         return json.dumps(value, separators=(",", ":")).encode()
+
+
+def text_size(value: object) -> int | None:
+    """The bytes of its JSON, or None if it holds half of a surrogate pair."""
+    try:
+        return len(orjson.dumps(value, option=orjson.OPT_NON_STR_KEYS))
+    except TypeError:
+        with suppress(UnicodeEncodeError):
+            return len(json.dumps(value, ensure_ascii=False, default=str).encode())
+    return None
+
+
+def check_is_text(value: object, field: str | None = None) -> None:
+    if text_size(value) is None:
+        raise RequestError(SURROGATE_MESSAGE, field)
 
 
 def write_ids(packed: bytes) -> bytes:
@@ -132,9 +122,7 @@ def _parse(text: bytes | str) -> Any:
         return _decode(text)
     except ValueError:
         # Python's parser also takes NaN, a byte order mark, UTF-16 and lone surrogates.
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()
-        return value
+        return json.loads(text)
 
 
 def _too_deep(field: str, limits: Limits) -> RequestError:

@@ -3,9 +3,13 @@
 import json
 import logging
 from datetime import UTC, datetime
+from typing import TextIO, cast
 
 from .errors import printable
+from .faults import without_messages
 from .settings import LogSettings
+
+_ENGINE_LOGGERS = ("vllm.v1.engine", "vllm.v1.executor")
 
 
 class _Text(logging.Formatter):
@@ -56,9 +60,34 @@ def configure_logs(settings: LogSettings) -> None:
     logging.captureWarnings(True)
 
 
+def log_to(stream: TextIO) -> None:
+    _handler().setStream(stream)
+
+
+def log_descriptor() -> int:
+    return _handler().stream.fileno()
+
+
+def engine_fault(record: logging.LogRecord) -> str:
+    """If the record tells why an engine died, its traceback, which then quotes no prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    is_fatal = record.levelno >= logging.ERROR and record.name.startswith(_ENGINE_LOGGERS)
+    return without_messages(error).rstrip() if error and is_fatal else ""
+
+
 def silence_libraries(settings: LogSettings) -> None:
     """Call before the first request: vLLM's warnings about a request quote its text."""
     if settings.log_level != "debug":
         for handler in logging.getLogger().handlers:
-            handler.addFilter(logging.Filter("tokenside"))
+            handler.addFilter(_is_safe_to_show)
         logging.getLogger("transformers").setLevel(logging.CRITICAL)
+
+
+def _is_safe_to_show(record: logging.LogRecord) -> bool:
+    if fault := engine_fault(record):
+        vars(record).update(msg="The engine failed", args=(), exc_info=None, traceback=fault)
+    return bool(fault) or record.name.partition(".")[0] == "tokenside"
+
+
+def _handler() -> "logging.StreamHandler[TextIO]":
+    return cast("logging.StreamHandler[TextIO]", logging.getLogger().handlers[0])

@@ -7,6 +7,7 @@ from .generation import Chunking
 from .requests import Payload
 
 MIB = 1 << 20
+MAX_CHOICES = 2048
 _CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.2, "layouts": 0.02}
 _UUID_CACHE_SHARE = 0.12
 
@@ -26,6 +27,8 @@ class ServerSettings:
     admin: Address | None = None
     socket_mode: int = 0o660
     max_body_mb: float = 128
+    max_queue_mb: float | None = None
+    client_timeout: float = 30
     max_connection_age: float = 0
     drain_delay: float = 0
     drain_timeout: float = 20
@@ -33,6 +36,7 @@ class ServerSettings:
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     ssl_ca_certs: str | None = None
+    enable_ssl_refresh: bool = False
     access_log: bool = False
     otlp_traces_endpoint: str | None = None
 
@@ -40,16 +44,25 @@ class ServerSettings:
     def max_body_bytes(self) -> int:
         return int(self.max_body_mb * MIB)
 
+    @property
+    def budget_bytes(self) -> int:
+        return int((self.max_queue_mb or max(512, 4 * self.max_body_mb)) * MIB)
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     """Bounds on one request."""
 
     max_json_depth: int = 128
+    max_json_values: int = 2_000_000
     max_messages: int = 10_000
     max_parts: int = 50_000
     max_batch: int = 1024
     max_image_pixels: int = 178_956_970  # vLLM's own default.
+    max_decoded_pixels: int = 65_000_000
+    max_settings_mb: float = 16
+    max_slow_text_mb: float = 1
+    max_reply_mb: float = 256
     max_media_mb: float = 64
     media_timeout: float = 10
     allow_private_media_hosts: tuple[str, ...] = ()
@@ -83,7 +96,6 @@ class QueueSettings:
     """How the front admits and watches work."""
 
     max_queue: int = 256
-    max_queue_mb: float = 512
     render_timeout: float = 30
     audit_every: int = 0
 
@@ -93,6 +105,7 @@ class GenerationSettings:
     vllm_args: tuple[str, ...] = field(repr=False)
     hash_model: str | None = None
     max_concurrency: int = 1024
+    max_choices: int = MAX_CHOICES
     idle_unload: float = 0
     chunking: Chunking = field(default_factory=Chunking)
     logs: LogSettings = LogSettings()

@@ -12,8 +12,9 @@ from aiohttp import web
 
 from tokenside.v1.generation_pb2 import GenerateRequest, GenerateResponse
 
-from ..core.errors import RequestError
+from ..core.errors import Reason, RequestError
 from ..core.json_text import write
+from ..core.limits import past_limit
 from ..core.requests import Json
 from ..serving.calls import Call
 from ..serving.errors import error_json
@@ -27,8 +28,10 @@ Choices = Callable[[int, GenerateResponse], list[Json]]
 
 
 class Gateway:
-    def __init__(self, server: Server, backends: Backends, media_payload: str) -> None:
-        self._server, self._backends = server, backends
+    def __init__(
+        self, server: Server, backends: Backends, media_payload: str, most_choices: int
+    ) -> None:
+        self._server, self._backends, self._most_choices = server, backends, most_choices
         self._options = {
             "return_generation": True,
             "media_payload": f"MEDIA_PAYLOAD_{media_payload.upper()}",
@@ -59,7 +62,7 @@ class Gateway:
             return models_response(await self._backends.render.model_info())
 
     async def _complete(self, chat: bool, call: Call, request: web.Request) -> web.StreamResponse:
-        body, render = await self._server.http.read_json(request), self._backends.render
+        body, render = await self._server.http.read_json(call, request), self._backends.render
         with calling("render"):  # The sidecar checks the body, so it goes there untouched.
             if chat:
                 prompts = [await render.chat(body, **self._options)]
@@ -70,7 +73,12 @@ class Gateway:
         if "prompt_logprobs" in sampling or (b'"echo"' in body and json.loads(body).get("echo")):
             raise RequestError("echo and prompt_logprobs are not supported.", "echo")
 
+        del body
+        call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
         streaming, n, top = asked["stream"], sampling.get("n", 1), sampling.get("logprobs")
+        if (count := len(prompts) * n) > self._most_choices:
+            what = f"The request asks for {count} choices, and the limit is {self._most_choices}"
+            raise past_limit(what, "--max-choices", "n")
         if top == -1 or sampling.get("logprob_token_ids"):
             top = sys.maxsize  # All that the engine gives.
         shape = shapes.Chat(top) if chat else shapes.Completion(top)
@@ -90,7 +98,7 @@ class Gateway:
             if not streaming:
                 return await _whole(head, replies, choices)
             with_usage = bool((asked["stream_options"] or {}).get("include_usage"))
-            return await _events(request, call, head, replies, choices, with_usage)
+            return await _events(self._server, request, call, head, replies, choices, with_usage)
 
 
 async def _whole(head: Json, replies: Replies, choices: Choices) -> web.Response:
@@ -102,6 +110,7 @@ async def _whole(head: Json, replies: Replies, choices: Choices) -> web.Response
 
 
 async def _events(
+    server: Server,
     request: web.Request,
     call: Call,
     head: Json,
@@ -114,7 +123,7 @@ async def _events(
 
     async def send(data: bytes) -> None:
         await response.prepare(request)  # Only now, so that a refusal still gets its own status.
-        await response.write(b"data: " + data + b"\n\n")
+        await server.http.unless_stalled(response.write(b"data: " + data + b"\n\n"))
 
     with suppress(ConnectionResetError):
         try:
@@ -126,7 +135,7 @@ async def _events(
             if with_usage:
                 await send(write(head | {"choices": [], "usage": shapes.usage(usages)}))
         except RequestError as error:
-            if not response.prepared:
+            if not response.prepared or error.reason is Reason.CLIENT_STALLED:
                 raise
             await send(error_json(error))
         await send(b"[DONE]")

@@ -16,7 +16,9 @@ from prometheus_client import Gauge
 from ..core.errors import Reason, RequestError, explain, failed_start
 from ..core.generation import GenerationRequest
 from ..core.logs import silence_libraries
+from ..core.output import expect_requests
 from ..core.settings import GenerationSettings
+from ..providers.loading.engine_process import adopt_engine_processes
 from ..providers.loading.environment import prepare_for_generating
 
 if TYPE_CHECKING:
@@ -34,7 +36,7 @@ class Engine:
         self._settings, self._step = settings, ""
         self.llm: Any = None
         """vLLM's `AsyncLLM`, while it is loaded."""
-        self.failed = False
+        self.failed = self._has_started = False
         self._users, self._last_used = 0, 0.0
         self._changing = asyncio.Lock()
         _LOADED.set_function(lambda: self.llm is not None)
@@ -48,6 +50,7 @@ class Engine:
             log.debug("The start failed", exc_info=True)
             raise failed_start(self._settings.vllm_args[0], self._step, explain(error)) from None
         silence_libraries(self._settings.logs)
+        self._has_started = True
 
     async def until_dead(self) -> None:
         idle = self._settings.idle_unload
@@ -84,6 +87,7 @@ class Engine:
     def _load_model(self) -> "EngineModel":
         self._begin("importing vLLM")
         gc.disable()
+        adopt_engine_processes()
         on_fall_back = prepare_for_generating()
         from ..providers.engine import answer  # noqa: F401  (not on the event loop, later)
         from ..providers.engine.model import EngineModel
@@ -108,7 +112,11 @@ class Engine:
         from ..providers.engine.answer import Answer
 
         self._begin("loading the weights")
-        llm = await _in_thread(self.model.start_engine)
+        expect_requests(False)  # So that the engine's own account of its start is logged.
+        try:
+            llm = await _in_thread(self.model.start_engine)
+        finally:
+            expect_requests(self._has_started)
         try:
             self._begin("trying the engine")
             for adapter in self.model.serving.models.lora_requests.values():

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -37,6 +38,7 @@ class Generation:
         self._server, self._settings = server, settings
         self._engine = Engine(settings)
         self._open: dict[str, Answer] = {}
+        self._choices: dict[str, int] = {}
         _OPEN.set_function(self._open.__len__)
         server.grpc.add_service(
             pb.DESCRIPTOR.services_by_name["GenerationService"],
@@ -74,7 +76,7 @@ class Generation:
         request = wire.read_request(asked, model.info.fingerprint, self._settings.chunking)
         answer = self._open[request_id] = Answer(model, request)
         try:
-            await answer.prepare()
+            await answer.prepare(partial(self._reserve_choices, request_id))
             async with self._engine.use() as llm, aclosing(answer.stream(llm)) as chunks:
                 async for deltas, last in chunks:
                     choices = map(wire.as_choice, deltas)
@@ -84,6 +86,17 @@ class Generation:
                     await send(reply.SerializeToString())
         finally:
             del self._open[request_id]
+            self._choices.pop(request_id, None)
+
+    def _reserve_choices(self, request_id: str, count: int) -> None:
+        """Each one that begins holds the server up for a quarter of a millisecond."""
+        if (
+            self._choices
+            and (total := sum(self._choices.values())) + count > self._settings.max_choices
+        ):
+            message = f"{total} choices are being generated (--max-choices). Retry later."
+            raise RequestError(message, None, Reason.OVERLOADED)
+        self._choices[request_id] = count
 
     async def _abort(self, _call: Call, body: bytes) -> bytes:
         if (answer := self._open.get(parse(pb.AbortRequest, body).request_id)) is None:

@@ -10,7 +10,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..core.errors import Reason, RequestError
 from ..core.generation import Chunking, Delta, GenerationRequest, ImageInput
-from ..core.json_text import read_object
+from ..core.json_text import check_is_text, read_object
 from ..core.requests import Json
 from ..core.results import Fingerprint
 from ..core.settings import Limits
@@ -155,4 +155,6 @@ def _chunking(asked: pb.Chunking, default: Chunking) -> Chunking:
 
 
 def _object(text: str, field: str) -> Json:
-    return read_object(text, f"prompt.{field}", Limits()) if text else {}
+    value = read_object(text, f"prompt.{field}", Limits()) if text else {}
+    check_is_text(value, f"prompt.{field}")
+    return value

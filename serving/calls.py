@@ -4,30 +4,34 @@ import asyncio
 import logging
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from functools import cache
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from ..core.errors import Reason, RequestError
 from ..core.faults import internal_error
 from ..core.settings import ServerSettings
 from .access import check_api_key
+from .budget import Budget, Holding
 from .counting import count_soon
+from .stalls import Stalls
 
 if TYPE_CHECKING:
     from .traces import Traces
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 SECONDS_BUCKETS = (5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _REQUESTS = Counter("tokenside_requests", "Finished calls", ["method", "code"])
 _SECONDS = Histogram(
     "tokenside_request_seconds", "Time from arrival to reply", ["method"], buckets=SECONDS_BUCKETS
 )
+_HELD_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests and replies that are held")
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
 
@@ -38,6 +42,7 @@ class Call(msgspec.Struct):
     """The caller's `x-request-id`, if it is fit to repeat in a header or a log."""
     id: str
     start: float
+    holding: Holding
     deadline: float | None = None
     """On the clock of `time.monotonic`."""
     facts: dict[str, str | int | float] = {}
@@ -53,13 +58,16 @@ class Calls:
 
             self.traces = traces.Traces(service, settings.otlp_traces_endpoint)
         self.ready = False
+        self.budget = Budget(settings.budget_bytes)
+        self.stalls = Stalls(self.budget, settings.client_timeout)
+        _HELD_BYTES.set_function(lambda: self.budget.held)
 
     def begin(self, method: str, headers: Mapping[str, str]) -> Call:
         given = headers.get("x-request-id")
         if given and not _PLAIN_ID.fullmatch(given):
             given = None
         call_id = given or f"{random.getrandbits(64):016x}"
-        return Call(method, headers, given or None, call_id, monotonic())
+        return Call(method, headers, given or None, call_id, monotonic(), Holding(self.budget))
 
     def admit(self, call: Call) -> None:
         if self._settings.api_key:
@@ -69,6 +77,25 @@ class Calls:
                 "The server is still starting. Wait for its health check.", None, Reason.NOT_READY
             )
 
+    async def unless_stalled(self, moving: Awaitable[T], size: int | None = 0) -> T:
+        """Waits for a client to send or read. Raises `RequestError` if it is dropped."""
+        task, dropped = asyncio.current_task(), list[RequestError]()
+        assert task
+
+        def drop(why: RequestError) -> None:
+            dropped.append(why)
+            task.cancel()
+
+        transfer = self.stalls.begin(drop, size)
+        try:
+            return await moving
+        except asyncio.CancelledError:
+            if dropped and not task.uncancel():
+                raise dropped[0] from None
+            raise
+        finally:
+            self.stalls.end(transfer)
+
     def fail(self, call: Call, error: BaseException) -> RequestError:
         """Ends a call that raised, and gives the error to send. Passes a cancellation on."""
         if isinstance(error, asyncio.CancelledError | GeneratorExit):
@@ -77,6 +104,8 @@ class Calls:
             raise error
         if not isinstance(error, RequestError):
             error = internal_error(error, call.id)
+        # Its frames hold the body, in cycles that would keep that until a collection.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         call.facts["reason"] = error.reason.name
         self.end(call, error.reason.code)
         return error

@@ -8,16 +8,21 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from ..core.errors import MALFORMED, Reason, RequestError
+from ..core.errors import Reason, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
 from .counting import current_metrics
 from .errors import error_response
+from .http_bodies import HttpBodies
 
 Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
+
+_READ_BUFFER_BYTES = 256 << 10
+# For a connection with no whole request head. By default it is longer than the idle time of most
+# clients' pools, or a request could cross the closing.
+_IDLE_TIMEOUTS = 4
 
 
 class HttpServer:
@@ -27,50 +32,29 @@ class HttpServer:
         self.closing = False
         """Whether to ask clients to reconnect, and so to find another replica."""
         self._settings, self._calls = settings, calls
+        self._bodies = HttpBodies(settings, calls)
         self._open = 0
         self._routes: list[web.RouteDef] = []
         self._runners: list[web.AppRunner] = []
         self._first_seen = WeakKeyDictionary[asyncio.Task[None], float]()
 
     def add_route(self, method: str, path: str, handle: Route) -> None:
-        calls = self._calls
-
         async def serve(request: web.Request) -> web.StreamResponse:
-            call = calls.begin(path, request.headers)
+            call = self._calls.begin(path, request.headers)
             self._open += 1
             try:
-                calls.admit(call)
-                response = await handle(call, request)
-            except BaseException as error:
-                response = error_response(calls.fail(call, error))
-            else:
-                calls.end(call)
+                return await self._answer(call, request, handle)
             finally:
                 self._open -= 1
-            response.headers["X-Request-Id"] = call.id
-            if self.closing or self._is_old(request, call.start):
-                response.force_close()
-            return response
+                call.holding.resize(0)
 
         self._routes.append(web.route(method, path, serve))
 
-    async def read_json(self, request: web.Request) -> bytes:
-        """The bytes of a JSON body that is within the limit."""
-        if request.content_type != "application/json":
-            raise RequestError("Content-Type must be application/json.", kind=MALFORMED)
-        try:
-            if (request.content_length or 0) <= self._settings.max_body_bytes:
-                return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            pass
-        except (web.RequestPayloadError, HttpProcessingError):
-            raise RequestError("The body is cut short or wrongly encoded.", "body") from None
-        raise RequestError(
-            f"The body is over {self._settings.max_body_mb:g} MiB. "
-            "Send less, or raise --max-body-mb.",
-            "body",
-            Reason.BODY_TOO_LARGE,
-        )
+    async def read_json(self, call: Call, request: web.Request) -> bytes:
+        return await self._bodies.read_json(call, request)
+
+    async def unless_stalled(self, writing: Awaitable[None]) -> None:
+        await self._calls.unless_stalled(writing)
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None, admin: bool) -> None:
         routes = [
@@ -88,13 +72,16 @@ class HttpServer:
                 RequestError(message, None, Reason.ROUTE_NOT_FOUND, status=status)
             )
 
-        app = web.Application(client_max_size=self._settings.max_body_bytes + 1)
+        app = web.Application()
         app.add_routes([*routes, web.route("*", "/{path:.*}", unknown)])
         runner = web.AppRunner(
             app,
             access_log=None,
             handler_cancellation=True,
             shutdown_timeout=2,
+            auto_decompress=False,
+            read_bufsize=_READ_BUFFER_BYTES,
+            keepalive_timeout=_IDLE_TIMEOUTS * self._settings.client_timeout,
         )
         await runner.setup()
         await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
@@ -111,6 +98,30 @@ class HttpServer:
         for runner in self._runners:
             await runner.cleanup()
 
+    async def _answer(self, call: Call, request: web.Request, handle: Route) -> web.StreamResponse:
+        calls = self._calls
+        try:
+            calls.admit(call)
+            response = await handle(call, request)
+            if isinstance(response, web.Response):
+                call.holding.resize(response.content_length or 0, is_reply=True)
+        except BaseException as error:
+            response = error_response(calls.fail(call, error))
+            call.holding.resize(0)
+            if request.writer.output_size:  # A stream has begun, and its client does not read.
+                return _hang_up(request)
+        else:
+            calls.end(call)
+        if not isinstance(response, web.Response):
+            return response
+        response.headers["X-Request-Id"] = call.id
+        if self.closing or self._is_old(request, call.start) or response.status == 408:
+            response.force_close()
+        try:
+            return await self._bodies.send(request, response)
+        except (RequestError, ConnectionError):
+            return _hang_up(request)
+
     def _is_old(self, request: web.Request, now: float) -> bool:
         age = self._settings.max_connection_age
         # A connection's requests all carry the task that reads it.
@@ -125,3 +136,9 @@ class HttpServer:
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=current_metrics(), headers=headers)
+
+
+def _hang_up(request: web.Request) -> web.Response:
+    if request.transport:
+        request.transport.abort()
+    return web.Response()  # aiohttp wants one, and has nowhere to send it.

@@ -10,12 +10,13 @@ from typing import Protocol
 
 from ..core.address import Address
 from ..core.heap import keep_freed_memory
+from ..core.output import expect_requests
 from ..core.settings import ServerSettings
-from . import access
 from .calls import Calls
 from .grpc_server import GrpcServer
 from .http_server import HttpServer
 from .listeners import listen, listen_grpc
+from .tls import Tls, has_tls
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Server:
             if self._calls.traces:
                 stack.callback(self._calls.traces.close)
             stack.push_async_callback(service.stop)
+            stack.callback(asyncio.create_task(self._calls.stalls.watch()).cancel)
             await self._listen(stack)
             serving = asyncio.create_task(self._serve(service))
             stopping = asyncio.create_task(self._signals.get())
@@ -76,6 +78,7 @@ class Server:
     async def _serve(self, service: Service) -> None:
         start = monotonic()
         await service.start()
+        expect_requests()
         self._calls.ready = True
         await self.set_healthy(True)
         log.info("Ready after %.1f s", monotonic() - start)
@@ -90,7 +93,10 @@ class Server:
 
     async def _listen(self, stack: AsyncExitStack) -> None:
         settings = self._settings
-        http_tls, grpc_tls = access.tls(settings) or (None, None)
+        tls = Tls(settings) if has_tls(settings) else None
+        http_tls, grpc_tls = (tls.for_http, tls.for_grpc) if tls else (None, None)
+        if tls and settings.enable_ssl_refresh:
+            stack.callback(asyncio.create_task(tls.follow_files()).cancel)
         mode = settings.socket_mode
         files = stack.enter_context(ExitStack())
         stack.push_async_callback(self._drain)

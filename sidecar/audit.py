@@ -29,7 +29,7 @@ _GRPC_REPLIES: dict[Kind, Any] = {
     Kind.GRPC_RESPONSES: pb.RenderResponsesResponse,
 }
 # The fast paths lay out images that the stock path would need gigabytes to decode.
-_MAX_PIXELS = 100_000_000
+_MAX_PIXELS = 30_000_000
 # These say nothing of the request, and may not come again.
 _PASSING_FAILURES = (Reason.MEDIA_FETCH_FAILED, Reason.OVERLOADED, Reason.BODY_TOO_LARGE)
 
@@ -68,8 +68,8 @@ class Auditor:
             try:
                 reply = await self._handlers.answer(job, answered.body, Run(paths, answered.media))
             except RequestError as error:
-                return _comparable(job.kind, error.reason)
-            return _comparable(job.kind, b"".join(reply))
+                return _comparable(job.kind, error.reason, is_stock=not paths)
+            return _comparable(job.kind, b"".join(reply), is_stock=not paths)
 
         def may_differ() -> bool:
             # A uuid's answer depends on what each path has seen under it before. Damage that only
@@ -110,10 +110,12 @@ def _one_request(answered: Answered) -> Answered:
     )
 
 
-def _comparable(kind: Kind, outcome: bytes | Reason) -> object:
+def _comparable(kind: Kind, outcome: bytes | Reason, is_stock: bool = False) -> object:
     """All of a reply but what differs between two right ones. Of a refusal, its code."""
     if isinstance(outcome, Reason):
         if outcome in _PASSING_FAILURES or outcome is Reason.INTERNAL:
+            raise _CannotTell
+        if is_stock and outcome is Reason.LIMIT_EXCEEDED:  # Some bind only the slow ways.
             raise _CannotTell
         return outcome.code
     if kind is Kind.GRPC_TOKENIZE:
@@ -124,7 +126,7 @@ def _comparable(kind: Kind, outcome: bytes | Reason) -> object:
     if kind is Kind.GRPC_BATCH:
         (result,) = pb.RenderBatchResponse.FromString(outcome).results
         if result.HasField("error"):
-            return _comparable(kind, Reason[result.error.reason])
+            return _comparable(kind, Reason[result.error.reason], is_stock)
         return list(map(_comparable_prompt, result.prompts))
     reply = _GRPC_REPLIES[kind].FromString(outcome)
     prompts = reply.prompts if kind is Kind.GRPC_COMPLETION else [reply.prompt]

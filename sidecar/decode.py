@@ -64,12 +64,6 @@ def copy_body(kind: Kind, frame: memoryview) -> Body:
     return Body(bytes(frame))
 
 
-def media_payload(kind: Kind, message: bytes) -> int:
-    """What a call of one of the render methods asks for. Raises `RequestError` for a bad one."""
-    parts = wire.cut_out(memoryview(message), *_JSON_AND_OPTIONS_FIELDS[kind])
-    return parse(_GRPC_REQUESTS[kind][1], parts[1] if parts else message).options.media_payload
-
-
 def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
     if job.kind in HTTP_APIS:
         request = RenderRequest(

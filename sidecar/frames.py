@@ -32,6 +32,15 @@ class Kind(IntEnum):
     """Of the answer that the worker has kept. It has no body, and neither has its reply."""
 
 
+class Allowance(IntEnum):
+    """Whether a job may do heavy work. One that needs to and may not comes back to the front."""
+
+    NONE = 0
+    UNTIL_IT_WAITS = 1
+    """Once it waits for a download, another job may get the allowance."""
+    FULL = 2
+
+
 class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):
     id: int
 
@@ -49,6 +58,9 @@ class Work(_Head):
     """In an audit, the `id` of the job whose answer was kept."""
     may_share: bool = False
     """Whether this job and its reply have the shared memory to themselves."""
+    allowance: Allowance = Allowance.FULL
+    downloads: dict[str, bytes] = {}
+    """From an earlier attempt, by URL."""
 
 
 class Cancel(_Head):
@@ -63,6 +75,17 @@ class Waiting(_Head):
     """A job began, or ceased, to wait for a download."""
 
     waiting: bool
+
+
+class Downloaded(_Head):
+    size: int
+    """Of all that the job's current request has fetched."""
+
+
+class Heavy(_Head):
+    """The job needs an allowance that it lacks, and has ended."""
+
+    downloads: dict[str, bytes]
 
 
 class Failure(msgspec.Struct, array_like=True, gc=False):
@@ -85,13 +108,14 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
 class Done(_Head):
     report: Report
     failure: Failure | None = None
+    was_heavy: bool = False
     audit_result: str = ""
     paths_at_fault: tuple[str, ...] = ()
     """The fast paths that failed an audit."""
 
 
 ToWorker = Work | Cancel
-ToFront = Warm | Waiting | Done
+ToFront = Warm | Waiting | Downloaded | Heavy | Done
 
 _SIZES = struct.Struct("<II?")
 """Of a frame's head and body, and whether the body is in the shared memory."""

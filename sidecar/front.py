@@ -16,17 +16,23 @@ from .frames import Kind, Work
 from .parent_link import ParentLink
 from .pool import Pool
 from .sampler import AuditSampler
+from .watchdog import SetHealthy, Watchdog
 
 log = logging.getLogger(__name__)
+
+_HEAVY_BODY_BYTES = 8 << 20
 
 
 class Front:
     info: ModelInfo
 
-    def __init__(self, settings: RenderSettings, queue: QueueSettings) -> None:
+    def __init__(
+        self, settings: RenderSettings, queue: QueueSettings, set_healthy: SetHealthy
+    ) -> None:
         self._settings = settings
         self._parent = ParentLink(settings)
         self._pool = Pool(self._parent, settings.workers, queue)
+        self._watchdog = Watchdog(self._pool, queue, set_healthy)
         self._ids = itertools.count()
         self._paths = frozenset[str]()
         self._audits = AuditSampler(self._pool, queue.audit_every, self._switch_off)
@@ -43,7 +49,7 @@ class Front:
     async def watch(self) -> None:
         watchers = [
             asyncio.create_task(self._parent.watch()),
-            asyncio.create_task(self._pool.watch()),
+            asyncio.create_task(self._watchdog.watch()),
         ]
         try:
             await next(asyncio.as_completed(watchers))
@@ -58,15 +64,9 @@ class Front:
 
     async def answer(self, kind: Kind, call: Call, body: bytes) -> bytes:
         work = Work(next(self._ids), kind, self._paths, call.id, call.given_id is not None)
-        job = Job(work, body, 0, False, call.deadline)
+        job = Job(work, body, call.holding, call.deadline)
         if self._settings.workers > 1:
-            job.conversation = guess.conversation(body)
-            job.heavy = len(self.info.modalities) > 1 and guess.is_heavy(
-                kind,
-                body,
-                layout_on="image_layout" in self._paths,
-                http_tensors=self._settings.default_mm_payload == "tensors",
-            )
+            job.conversation, job.heavy = guess.conversation(body), len(body) > _HEAVY_BODY_BYTES
         work.keep_for_audit = bool(self._paths) and self._audits.chooses(kind)
         try:
             done, reply = await self._pool.run(job)

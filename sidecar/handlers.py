@@ -1,6 +1,7 @@
 """In a worker: from a job's bytes to its reply's bytes."""
 
 from dataclasses import asdict
+from time import thread_time
 from typing import TYPE_CHECKING
 
 from google.rpc.code_pb2 import Code
@@ -10,7 +11,9 @@ from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import Reason, RequestError
 from ..core.faults import internal_error
+from ..core.limits import check_value_count
 from ..core.results import Rendered
+from ..core.settings import MIB
 from ..providers.loading.optional import unavailable
 from ..providers.render.model import Model
 from ..providers.render.run import Run
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 
 # Each reply has its prompts, results or IDs there, and so has a batch's result.
 _FIRST_FIELD = 1
-_MAX_BATCH_REPLY_BYTES = 1 << 30  # Protobuf ends at 2 GiB, which 50 images' tensors can reach.
+_SECONDS_AN_ITEM, _SECONDS_A_PIECE = 2e-4, 2e-5
 
 
 class Handlers:
@@ -40,7 +43,7 @@ class Handlers:
             case Kind.GRPC_TOKENIZE:
                 return await self._tokenize(parse(pb.TokenizeRequest, body.message), run)
             case Kind.GRPC_DETOKENIZE:
-                return [await self._detokenize(parse(pb.DetokenizeRequest, body.message))]
+                return [await self._detokenize(parse(pb.DetokenizeRequest, body.message), run)]
             case Kind.GRPC_BATCH:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
         request = decode.from_call(job, body, self._limits)
@@ -60,23 +63,25 @@ class Handlers:
                 "items",
                 Reason.LIMIT_EXCEEDED,
             )
-        reply, size = list[bytes](), 0
+        reply, room = list[bytes](), self._limits.max_reply_mb * MIB
+        run.media.supervisor.expect(len(batch.items) * _SECONDS_AN_ITEM)
         for index, item in enumerate(batch.items):
             # Only the job's own media outlasts it, so that goes to the item an audit would check.
             media = run.media if index == audited_item(job, batch) else run.media.for_next_request()
-            own = Run(run.paths, media, run.report)
+            own, start = Run(run.paths, media, run.report), thread_time()
             try:
-                if size > _MAX_BATCH_REPLY_BYTES:
-                    message = "The reply is full. Send this in another batch."
-                    raise RequestError(message, None, Reason.BODY_TOO_LARGE)
+                if room < 0:
+                    raise _reply_is_full()
                 request = decode.from_batch_item(item, self._limits)
                 outcome = self._prompts(await self._model.pipeline.render(request, own))
                 run.faults.extend(own.faults)
+                if (room := room - sum(map(len, outcome))) < 0:
+                    raise _reply_is_full()
             except RequestError as error:
                 outcome = [_failure(error)]
             except Exception as error:
                 outcome = [_failure(internal_error(error, job.call_id))]
-            size += sum(map(len, outcome))
+            run.media.supervisor.expect(max(thread_time() - start - _SECONDS_AN_ITEM, 0))
             reply += wire.field(_FIRST_FIELD, *outcome)
         return reply
 
@@ -96,8 +101,10 @@ class Handlers:
         ids = await self._codec().tokenize(request.model, request.text, special, run)
         return wire.field(_FIRST_FIELD, ids)
 
-    async def _detokenize(self, request: pb.DetokenizeRequest) -> bytes:
+    async def _detokenize(self, request: pb.DetokenizeRequest, run: Run) -> bytes:
+        check_value_count(len(request.token_ids), self._limits)
         codec, ids = self._codec(), request.token_ids[:]
+        run.media.supervisor.expect(len(ids) * _SECONDS_A_PIECE * request.return_pieces)
         await codec.check_ids(request.model, ids)
         pieces = codec.pieces(ids) if request.return_pieces else None
         return pb.DetokenizeResponse(text=codec.decode(ids), pieces=pieces).SerializeToString()
@@ -106,6 +113,11 @@ class Handlers:
 def audited_item(job: Work, batch: pb.RenderBatchRequest) -> int:
     """An audit of a batch checks one item, so that it costs one stock render."""
     return job.id % len(batch.items)
+
+
+def _reply_is_full() -> RequestError:
+    message = "The reply is full (--max-reply-mb). Send this in another batch."
+    return RequestError(message, None, Reason.BODY_TOO_LARGE)
 
 
 def _failure(error: RequestError) -> bytes:

@@ -9,10 +9,10 @@ from ..serving.calls import SECONDS_BUCKETS
 from ..serving.counting import count_soon
 
 QUEUE_DEPTH = Gauge("tokenside_queue_depth", "Requests that wait for a worker")
-QUEUE_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests that are not yet answered")
 WORKERS = Gauge("tokenside_workers", "Warm workers")
 RESTARTS = Counter("tokenside_worker_restarts", "Workers that were replaced", ["reason"])
 SKIPPED = Counter("tokenside_skipped", "Requests that were cancelled or expired in the queue")
+DEFERRED = Counter("tokenside_deferred", "Requests that proved heavy, and were queued again")
 AUDITS = Counter("tokenside_audits", "Answers held against the stock path", ["result"])
 FAST_PATH_ENABLED = Gauge("tokenside_fast_path_enabled", "Whether a fast path is on", ["path"])
 

@@ -14,13 +14,13 @@ import socket
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TextIO
 
 import msgspec
 
 from ..core.errors import FatalError, explain
 from ..core.heap import release_freed_memory
-from ..core.logs import configure_logs, silence_libraries
+from ..core.logs import configure_logs, log_to, silence_libraries
 from ..core.settings import RenderSettings
 from ..providers.loading.environment import prepare_for_rendering
 from . import control
@@ -33,14 +33,15 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Parent:
-    def __init__(self, front: socket.socket) -> None:
-        self._front = front
+    def __init__(self, front: socket.socket, log_stream: TextIO) -> None:
+        self._front, self._log_stream = front, log_stream
         self._step = ""
         self._children: set[int] = set()
 
     def run(self) -> None:
         order = control.decode_order(self._front.recv(control.MAX_BYTES))
         configure_logs(order.settings.logs)
+        log_to(self._log_stream)
         try:
             model = self._load(order.settings)
         except (Exception, SystemExit) as error:
@@ -134,4 +135,5 @@ def _run_and_exit(job: Callable[[], None]) -> NoReturn:
 if __name__ == "__main__":
     # The front decides when to stop: a signal to all processes must not cut its draining short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _run_and_exit(Parent(socket.socket(fileno=int(sys.argv[1]))).run)
+    front_fd, log_fd = map(int, sys.argv[1:])
+    _run_and_exit(Parent(socket.socket(fileno=front_fd), os.fdopen(log_fd, "w")).run)

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 
 from ..core.errors import FatalError, failed_start
+from ..core.logs import log_descriptor
 from ..core.results import ModelInfo
 from ..core.settings import RenderSettings
 from . import control
@@ -20,11 +21,11 @@ class ParentLink:
         self._loaded = False
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
+            descriptors = theirs.fileno(), log_descriptor()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tokenside.sidecar.parent", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", "tokenside.sidecar.parent", *map(str, descriptors)],
+                pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
-                stdout=sys.stderr,
                 start_new_session=True,  # Ctrl-C is for the front alone.
             )
         self._socket.send(control.encode(control.Load(settings)))

@@ -40,7 +40,7 @@ class AuditSampler:
         work = Work(
             next(self._ids), Kind.AUDIT, job.work.paths, job.work.call_id, audit_of=job.work.id
         )
-        audit = Job(work, b"", 0, False, None, only_for=job.answered_by)
+        audit = Job(work, b"", None, None, only_for=job.answered_by)
         if self._pool.start_now(audit):
             self._since_audit = 0
             self._audit = asyncio.create_task(self._conclude(audit))

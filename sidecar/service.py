@@ -35,7 +35,7 @@ _ROUTES = {
 
 async def serve(listeners: ServerSettings, settings: RenderSettings, queue: QueueSettings) -> None:
     server = Server("tokenside-render", listeners)
-    front = Front(settings, queue)
+    front = Front(settings, queue, server.set_healthy)
 
     async def info(_call: Call, _request: bytes) -> bytes:
         return _described(front.info).SerializeToString()
@@ -44,7 +44,7 @@ async def serve(listeners: ServerSettings, settings: RenderSettings, queue: Queu
         return models_response(model_info(front.info))
 
     async def render(kind: Kind, call: Call, request: web.Request) -> web.Response:
-        reply = await front.answer(kind, call, await server.http.read_json(request))
+        reply = await front.answer(kind, call, await server.http.read_json(call, request))
         return web.Response(body=reply, content_type="application/json")
 
     methods: dict[str, Unary] = {

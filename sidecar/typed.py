@@ -6,7 +6,8 @@ from itertools import count
 from tokenside.v1 import request_pb2 as pb
 
 from ..core.errors import RequestError
-from ..core.json_text import check_message_count, check_part_count, read_object
+from ..core.json_text import read_object
+from ..core.limits import check_arguments, check_message_count, check_part_count, check_value_count
 from ..core.requests import Json, TypedChat
 from ..core.settings import Limits
 
@@ -24,6 +25,8 @@ class Chat(TypedChat):
         check_message_count(len(chat.messages), self._limits)
         parts = sum(len(message.parts) + len(message.tool_calls) for message in chat.messages)
         check_part_count(len(chat.tools) + parts, self._limits)
+        calls = (call for message in chat.messages for call in message.tool_calls)
+        check_arguments((call.arguments for call in calls), self._limits)
         self._attachments.clear()
         messages = [
             _message(message, f"messages[{index}]", self._attachments)
@@ -64,12 +67,13 @@ class Chat(TypedChat):
         salt, extra = self._chat.cache_salt, self._chat.extra_json
         if not salt and ("cache_salt" in extra or "\\u" in extra):
             salt = str(read_object(extra, "extra_json", self._limits).get("cache_salt") or "")
-        return salt.encode()
+        return salt.encode(errors="surrogatepass")
 
 
 def completion_body(completion: pb.Completion, limits: Limits) -> Json:
     if bool(completion.texts) == bool(completion.token_lists):
         raise RequestError("Set exactly one of texts and token_lists.", "completion")
+    check_value_count(sum(len(one.token_ids) for one in completion.token_lists), limits)
     body = _scalars(completion, limits)
     body["prompt"] = completion.texts[:] or [one.token_ids[:] for one in completion.token_lists]
     return _with_extra(body)

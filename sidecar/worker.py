@@ -5,8 +5,6 @@ import os
 import signal
 import socket
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import perf_counter, time
 
 import uvloop
@@ -14,14 +12,17 @@ import uvloop
 from ..core.errors import RequestError
 from ..core.faults import internal_error, log_fault
 from ..core.heap import keep_freed_memory, settle_heap
+from ..core.limits import check_reply_size
+from ..core.supervision import TooHeavy
 from ..providers.media.connector import RequestMedia
 from ..providers.render.model import Model
 from ..providers.render.run import Run
 from ..providers.render.start_up import warm_up
 from .audit import Answered, Auditor
 from .decode import Body, copy_body
-from .frames import Channel, Done, Failure, Kind, ToWorker, Waiting, Warm, Work
+from .frames import Channel, Done, Failure, Heavy, Kind, ToWorker, Warm, Work
 from .handlers import Handlers
+from .supervisor import JobSupervisor
 
 _WARM_UP_SECONDS = 300
 
@@ -39,7 +40,7 @@ class _Worker:
         self._auditor = Auditor(model, self._handlers)
         self._kept: Answered | None = None
         self._logged_faults: set[tuple[str, str, int]] = set()
-        self._tasks: dict[int, tuple[asyncio.Task[None], _Waits]] = {}
+        self._tasks: dict[int, tuple[asyncio.Task[None], JobSupervisor]] = {}
         self._closed = asyncio.Event()
         self._channel = Channel[ToWorker](ToWorker, shared_fd, self._received, self._closed.set)
 
@@ -54,37 +55,46 @@ class _Worker:
 
     def _received(self, head: ToWorker, frame: memoryview) -> None:
         if isinstance(head, Work):
-            body, waits = copy_body(head.kind, frame), _Waits(self._channel, head.id)
-            self._tasks[head.id] = asyncio.create_task(self._do(head, body, waits)), waits
+            body, supervisor = copy_body(head.kind, frame), JobSupervisor(self._channel, head)
+            self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
         elif head.id in self._tasks:
-            task, waits = self._tasks[head.id]
-            if waits.count:  # Otherwise one of vLLM's threads would go on with it, unwatched.
+            task, supervisor = self._tasks[head.id]
+            if supervisor.waits:  # Otherwise one of vLLM's threads would go on with it, unwatched.
                 task.cancel()
 
-    async def _do(self, job: Work, body: Body, waits: "_Waits") -> None:
-        start = perf_counter()
-        run = Run(job.paths, RequestMedia(self._model.settings.limits, waits))
+    async def _do(self, job: Work, body: Body, supervisor: JobSupervisor) -> None:
+        start, media = perf_counter(), RequestMedia(self._model.settings.limits, supervisor)
+        if job.downloads:
+            media.downloads.add_files(job.downloads)
+        run = Run(job.paths, media)
         done, reply = Done(job.id, run.report), list[bytes]()
         try:
             if job.kind is Kind.AUDIT:
-                await self._audit(done, job, waits)
+                await self._audit(done, job, supervisor)
             else:
                 reply = await self._answer(job, body, run)
+        except TooHeavy:
+            self._channel.send(Heavy(job.id, media.downloads.files))
+            return
         except RequestError as error:
             done.failure = Failure.of(error)
         except asyncio.CancelledError:
             pass  # The front has dropped the job, and waits only for its `Done`.
         except BaseException as error:  # A panic in Rust is no `Exception`.
             done.failure = Failure.of(internal_error(error, job.call_id))
+        finally:
+            del self._tasks[job.id]
         seconds = run.report.seconds["worker"] = perf_counter() - start
+        done.was_heavy = supervisor.is_heavy
         if job.keep_for_audit:
             outcome = done.failure.reason if done.failure else b"".join(reply)
-            self._kept = Answered(job, body, run.media, outcome, time() - seconds)
-        del self._tasks[job.id]
+            self._kept = Answered(job, body, media, outcome, time() - seconds)
         self._channel.send(done, reply, job.may_share)
 
     async def _answer(self, job: Work, body: Body, run: Run) -> list[bytes]:
         reply = await self._handlers.answer(job, body, run)
+        if job.kind is not Kind.GRPC_BATCH:
+            check_reply_size(sum(map(len, reply)), self._model.settings.limits)
         for path, error in run.faults:
             run.stepped_aside(path, "error")
             # One that every request meets would flood the log. The metric goes on counting.
@@ -95,30 +105,9 @@ class _Worker:
                 log_fault(message, error, job.call_id)
         return reply
 
-    async def _audit(self, done: Done, job: Work, waits: "_Waits") -> None:
+    async def _audit(self, done: Done, job: Work, supervisor: JobSupervisor) -> None:
         kept, self._kept = self._kept, None
         if kept and kept.job.id == job.audit_of:
-            kept.media.downloads.waiting = waits
+            kept.media.supervisor = supervisor
             verdict = await self._auditor.audit(kept)
             done.audit_result, done.paths_at_fault = verdict.result, verdict.paths_at_fault
-
-
-class _Waits:
-    """Tells the front when a job is waiting for downloads, of which it may have several."""
-
-    __slots__ = ("_channel", "_id", "count")
-
-    def __init__(self, channel: Channel[ToWorker], job_id: int) -> None:
-        self._channel, self._id, self.count = channel, job_id, 0
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        self.count += 1
-        if self.count == 1:
-            self._channel.send(Waiting(self._id, True))
-        try:
-            yield
-        finally:
-            self.count -= 1
-            if self.count == 0:
-                self._channel.send(Waiting(self._id, False))

@@ -6,6 +6,7 @@ import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -44,6 +45,7 @@ class Locked(Sidecar):
             --ssl-certfile {folder}/server.pem --ssl_keyfile {folder}/server.key --access-log
             --ssl-ca-certs {folder}/ca.pem --admin 127.0.0.1:{admin} --max-connection-age 1
             --otlp-traces-endpoint http://127.0.0.1:{collector.port} --trust-request-chat-template
+            --enable-ssl-refresh
         """
         env = {
             "TOKENSIDE_API_KEY": "first,second",
@@ -170,6 +172,34 @@ def test_traces_continue_the_callers(locked, collector):
         (span,) = wait_for(lambda t=trace: [s for s in collector.spans if s.trace_id.hex() == t])
         assert (span.name, span.parent_span_id.hex()) == (name, parent)
         assert {a.key: a.value.int_value for a in span.attributes}["tokenside.tokens"] == size
+
+
+def test_what_a_native_library_writes_stays_out_of_the_log(locked):
+    schema = {"type": "json_schema", "json_schema": {"$ref": "x\x1b[31m\nforged"}}
+    body = chat("Hi", response_format={"type": "structural_tag", "format": schema})
+    http_call(locked.port, ROUTE, body, KEY, locked.tls())
+    wait_for(lambda: "A library wrote text" in locked.log)
+    assert "forged" not in locked.log
+    assert all(map(json.loads, locked.log.splitlines()))
+
+
+def test_new_certificates_are_taken_up_and_broken_ones_are_not(locked):
+    def both_doors(context, client):
+        with client:
+            assert client.chat(chat("Hi")).token_ids
+        assert http_call(locked.port, ROUTE, chat("Hi"), KEY, context)[0] == 200
+
+    old = locked.tls(), locked.connect(api_key="first")
+    (locked.folder / "server.key").write_text("half a key")
+    wait_for(lambda: "the old stay" in locked.log)
+    both_doors(locked.tls(), locked.connect(api_key="first"))
+    make_certificates(locked.folder)
+    loads = locked.log.count("Loaded the new TLS files")
+    with suppress(AssertionError):  # It may have seen the last file already.
+        wait_for(lambda: locked.log.count("Loaded the new TLS files") > loads, 3)
+    both_doors(locked.tls(), locked.connect(api_key="first"))
+    with pytest.raises(CallError, match="UNAVAILABLE"):
+        both_doors(*old)
 
 
 @on("qwen2.5")

@@ -11,6 +11,7 @@ from tokenside.core.address import Address
 from tokenside.core.cpus import usable_cpus
 from tokenside.core.errors import RequestError
 from tokenside.core.json_text import read_object
+from tokenside.core.limits import check_json_values
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
@@ -46,6 +47,19 @@ def test_the_depth_limit(depth):
     else:
         with pytest.raises(RequestError, match="--max-json-depth"):
             read_object(text, "body", Limits(max_json_depth=5))
+
+
+@given(values, st.integers(0, 12))
+def test_values_are_counted_outside_strings_wherever_the_text_is_cut(value, shift):
+    def count(one):
+        inner = one.values() if isinstance(one, dict) else one if isinstance(one, list) else None
+        return 0 if inner is None else max(len(inner), 1) + sum(map(count, inner))
+
+    document = ["x" * (2**20 - 2 - shift) + '\\\\",[{\\', value]
+    text = json.dumps(document).encode()
+    check_json_values([text], Limits(max_json_values=count(document) + 1))
+    with pytest.raises(RequestError, match="--max-json-values"):
+        check_json_values([text], Limits(max_json_values=count(document) - 1))
 
 
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=1), st.slices(8))

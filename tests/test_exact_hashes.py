@@ -40,6 +40,17 @@ def test_each_algorithm_and_lookahead_with_salts_adapters_and_images(pair):
     assert len(set(last_hashes)) == len(last_hashes)
 
 
+@on("qwen2-vl")
+def test_a_request_with_an_image_gets_the_default_adapter(pair):
+    how = {"block_size": 16, "algorithm": "sha256", "lookahead_tokens": 0}
+    for body, adapter in (
+        (look(picture((300, 200))), ("image", "/adapters/see")),
+        (chat(prose()[:700]), None),
+    ):
+        unnamed = pair.client.chat(body, block_hashes=how).block_hashes.digests[-1].hex()
+        assert unnamed == compared(pair, body, adapter, **how)
+
+
 @on("qwen2.5")
 @pytest.mark.parametrize(
     ("how", "words"),

@@ -133,6 +133,8 @@ def test_files_that_are_cut_short(pair):
         for size in (3, 30, len(whole) - 13, len(whole) - 1) if kind != "gif" else ():
             if kind == "png" and size > 30:  # Its pixels are whole.
                 pair.lays_out(look(whole[:size]), decoding={"cut_short": 1})
+            elif kind == "jpeg" and size > 30:  # So may these be, by chance.
+                pair.same(look(whole[:size]), may_step_aside=["image_layout"])
             else:
                 pair.refuses(look(whole[:size]))
     for options in ({}, {"progressive": True}):

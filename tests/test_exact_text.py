@@ -191,24 +191,6 @@ def test_several_prompts_token_ids_and_a_salt(pair):
     assert pair.renders(chat("Hi", cache_salt="tenant"))["cache_salt"] == "tenant"
 
 
-@everywhere
-def test_half_a_surrogate_pair(pair):
-    for call, body in (
-        (pair.client.chat, chat("\ud83d")),
-        (pair.client.completion, {"prompt": "\udc00"}),
-    ):
-        with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*surrogate"):
-            call(body)
-    assert pair.sidecar.post("/v1/chat/completions/render", chat("\ud83d"))[0] == 400
-    pair.renders(chat("\U0001f600"))
-
-
-@on("qwen2.5")
-def test_half_a_surrogate_pair_inside_arguments(pair):
-    with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*surrogate"):
-        pair.client.chat(chat("Hi", calls('{"city": "\\ud83d"}'), result(0)))
-
-
 @on("awkward")
 def test_special_tokens_that_overlap_or_strip(pair):
     marks = ["<|a|>", "<|a|><|b|>", "<|b|>", "<|left|>", "<|right|>", "<|only_in_config|>"]

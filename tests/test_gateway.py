@@ -131,6 +131,8 @@ def test_errors_and_the_model_list(text):
             ours.completions.create(prompt="Hi", model=SMOLLM, logprobs=999, stream=stream)
     with pytest.raises(openai.BadRequestError, match="echo"):
         ours.completions.create(prompt="Hi", model=SMOLLM, echo=True)
+    with pytest.raises(openai.BadRequestError, match=r"38400 choices.*--max-choices"):
+        ours.completions.create(prompt=["Hi"] * 300, model=SMOLLM, n=128)
     with pytest.raises(openai.NotFoundError, match="POST /v1/chat/completions"):
         ours.embeddings.create(model=SMOLLM, input="Hi")
     assert f"curl http://127.0.0.1:{text[0].port}/v1/chat/completions" in text[0].log
@@ -238,3 +240,14 @@ def test_reasoning_is_parsed(vision, stream):
     assert ours == stock
     assert ours[0][0]["reasoning"].strip().startswith("Hm.")
     assert ours[0][0]["text"].strip() == "Yes."
+
+
+@IMAGE
+def test_up_ends_with_its_engine_and_shows_the_traceback(vision):
+    """Last, since it stops the shared servers."""
+    ours = vision[0]
+    (core,) = [one for one in ours.processes() if one.name().startswith("VLLM::")]
+    core.kill()
+    assert ours.popen.wait(60) == 1
+    assert "ERROR   generate: The engine failed\n    Traceback" in ours.log
+    assert "tokenside: the engine has died" in ours.log

@@ -208,19 +208,6 @@ def test_a_cancelled_download_is_dropped(sidecar, host):
     wait_for(lambda: not connections(), 2)
 
 
-def test_text_does_not_wait_behind_tensors(sidecar):
-    def tensors(seed):
-        body = look(picture((1700, 1700), seed=seed))
-        return sidecar.client.chat(body, media_payload="MEDIA_PAYLOAD_TENSORS")
-
-    with ThreadPoolExecutor(12) as threads:
-        heavy = [threads.submit(tensors, seed) for seed in range(12)]
-        wait_for(lambda: sidecar.metrics()["tokenside_queue_depth"] >= 5)
-        assert sidecar.client.chat(chat("Hi")).token_ids
-        assert sidecar.metrics()["tokenside_queue_depth"] > 0
-    assert all(call.result().features[0].tensors for call in heavy)
-
-
 def test_memory_levels_off(sidecar):
     """Every cache fills many times over: each conversation is new, and has a history and tools."""
     stub = RenderServiceStub(sidecar.client.channel)

@@ -1,12 +1,15 @@
 """The versions of vLLM: those that are tested, and one that is not."""
 
 import re
+import subprocess
+import sys
 import tomllib
 
 import pytest
 from packaging.requirements import Requirement
 
 from tokenside.client import CallError
+from tokenside.providers.loading.flag_classes import CLASSED
 from tokenside.providers.upstream.version import TESTED, at_least
 
 from .support import folders
@@ -39,6 +42,33 @@ def test_each_list_of_versions_is_the_same():
     assert f"ARG VLLM={TESTED[-1]}\n" in (ROOT / "Dockerfile").read_text()
     in_ci = re.search(r"for version in (.*);", (ROOT / ".ci/run").read_text())
     assert in_ci[1].split() == list(TESTED[:-1])
+
+
+def test_every_flag_of_this_version_is_classed():
+    code = """
+from tokenside.providers.loading.environment import prepare_for_rendering
+prepare_for_rendering(1)
+from tokenside.providers.loading.flags import parse_flags
+print(*vars(parse_flags(["model"])[1]))
+"""
+    flags = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert "tensor_parallel_size" in flags
+    assert flags - CLASSED == set()
+
+
+@pytest.mark.families
+@pytest.mark.parametrize(
+    "env",
+    [{"VLLM_SYSTEM_START_DATE": "2020-01-02"}, {"VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS": "1"}],
+    ids=["date", "instructions"],
+)
+@on("gpt-oss")
+def test_variables_that_change_tokens_change_the_fingerprint(pair, env):
+    body = chat({"role": "system", "content": "Be brief."}, "Hi")
+    with Sidecar(pair.model, *SETUPS[pair.name][1], "--no-fast-paths", env=env) as sidecar:
+        other, usual = sidecar.client.chat(body), pair.client.chat(body)
+    assert other.token_ids != usual.token_ids
+    assert other.fingerprint.template != usual.fingerprint.template
 
 
 @on("smolvlm")

@@ -1,20 +1,22 @@
 """One request's way through the engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from time import monotonic
 from uuid import uuid4
 
 from vllm.entrypoints.generate.base.protocol import validate_cache_salt
+from vllm.exceptions import GenerationError, GracefulHTTPError, RetryableRequestError
 from vllm.inputs import tokens_input
-from vllm.outputs import RequestOutput
+from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from ...core.errors import Reason, RequestError
 from ...core.generation import Delta, GenerationRequest, Usage
+from ..loading.adapters import adapter_for
 from ..upstream.refusals import blaming_the_request
 from .choices import ChoiceParser
 from .model import EngineModel
@@ -32,7 +34,7 @@ class Answer:
         self.usage = Usage(len(request.token_ids))
         self.first_token_at = 0.0
 
-    async def prepare(self) -> None:
+    async def prepare(self, reserve_choices: Callable[[int], None] = lambda _: None) -> None:
         """Makes every check that needs no engine."""
         model, request = self._model, self._request
         adapters = model.serving.models.lora_requests
@@ -40,12 +42,13 @@ class Answer:
             names = ", ".join([*model.info.served_names, *adapters])
             message = f"There is no model or adapter {request.model!r} here. There are: {names}."
             raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
-        self._adapter = adapters.get(request.model)
+        self._adapter = adapter_for(adapters, request.model, ["image"] if request.images else [])
         with blaming_the_request():
             renderer = model.serving.online_renderer.renderer
             renderer.validate_token_ids(request.token_ids, parameter="prompt.token_ids")
             validate_cache_salt(request.cache_salt)
             self._params = sampling_params(model, request)
+            reserve_choices(self._params.n)
             self._choices = [ChoiceParser(i, model.parsers, request) for i in range(self._params.n)]
             if not request.images:
                 self._input = tokens_input(request.token_ids, cache_salt=request.cache_salt)
@@ -97,9 +100,16 @@ class Answer:
             self.usage.cached_tokens = result.num_cached_tokens or 0
         for output in result.outputs:
             if output.finish_reason == "error":
-                raise RequestError("The engine failed on this request.", None, Reason.ENGINE_FAILED)
+                raise self._failure(output)
             self.usage.completion_tokens += len(output.token_ids)
             self._choices[output.index].add(output)
+
+    def _failure(self, output: CompletionOutput) -> RequestError:
+        # Only a grammar fails a request together with a token.
+        if self._params.structured_outputs and output.token_ids:
+            message = "The structured output allows no token that the other settings allow."
+            return RequestError(message, "sampling.structured_output")
+        return RequestError("The engine failed on this request.", None, Reason.ENGINE_FAILED)
 
     def _longest(self) -> int:
         return max(len(choice.pending.token_ids) for choice in self._choices)
@@ -115,5 +125,11 @@ async def _next_output(outputs: AsyncGenerator[RequestOutput]) -> RequestOutput 
             return await anext(outputs, None)
         except EngineDeadError:
             raise RequestError("The engine has died.", None, Reason.ENGINE_FAILED) from None
+        except (GracefulHTTPError, RetryableRequestError) as error:
+            raise RequestError(str(error), None, Reason.ENGINE_BUSY) from None
+        except GenerationError:
+            raise RequestError(
+                "The engine failed on this request.", None, Reason.ENGINE_FAILED
+            ) from None
         except EngineGenerateError as error:  # It wraps whatever went wrong in adding the request.
             raise (error.__cause__ or error) from None

@@ -30,8 +30,8 @@ class EngineModel:
             raise FatalError(
                 "--headless is refused: run `vllm serve --headless` on the other nodes"
             )
-        if flags.lora_modules and not flags.enable_lora:
-            raise FatalError("--lora-modules needs --enable-lora")
+        if (flags.lora_modules or flags.default_mm_loras) and not flags.enable_lora:
+            raise FatalError("--lora-modules and --default-mm-loras need --enable-lora")
         if on_fall_back:
             log.warning("There is no GPU, so this runs on the CPU: for trying out and testing only")
             flags.enforce_eager = True

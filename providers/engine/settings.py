@@ -1,6 +1,5 @@
 """Decides each sampling value: the call's, else the client's, else the operator's or model's."""
 
-import msgspec
 from pydantic import TypeAdapter
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -8,10 +7,12 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
 from ..upstream.generation import DEFAULTED_SAMPLING_KEYS
+from ..upstream.validators import failing_fast
+from .bounds import check_bounds
 from .model import EngineModel
 
-_validate = TypeAdapter(SamplingParams).validate_python
-_validate_ids = TypeAdapter(list[int], config={"title": "stop_token_ids"}).validate_python
+_validate = failing_fast(TypeAdapter(SamplingParams).validator)
+_validate_ids = failing_fast(TypeAdapter(list[int], config={"title": "stop_token_ids"}).validator)
 # A sidecar fills these in from its own defaults, which must give way to this server's.
 _DEFAULTED = DEFAULTED_SAMPLING_KEYS | {"max_tokens", "stop_token_ids", "skip_special_tokens"}
 
@@ -43,27 +44,7 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
     values["output_kind"] = RequestOutputKind.DELTA
     values["detokenize"] = True
     params = _validate(values)
-    _check_sizes(params)
-    if not all(-100 <= bias <= 100 for bias in (params.logit_bias or {}).values()):
-        raise RequestError("logit_bias must be from -100 to 100.", "sampling.logit_bias")
+    check_bounds(params)
     if params.n > (most := model.config.scheduler_config.max_num_seqs):
         raise RequestError(f"n is {params.n}, and --max-num-seqs is {most}.", "sampling.n")
-    try:
-        msgspec.msgpack.encode(params)  # As vLLM does on the way into the engine.
-    except OverflowError:
-        raise RequestError("A sampling value does not fit 64 bits.", "sampling") from None
     return params
-
-
-def _check_sizes(params: SamplingParams) -> None:
-    """vLLM checks these only in its workers' `LogitBiasState`, and the engine dies of them."""
-    limits = {
-        "logit_bias": (params.logit_bias, 1024),
-        "allowed_token_ids": (params.allowed_token_ids, 1024),
-    }
-    if params.min_tokens:  # The engine has room for 128, and adds the model's own.
-        limits["stop_token_ids"] = (params.stop_token_ids, 100)
-    for name, (tokens, most) in limits.items():
-        if len(tokens or ()) > most:
-            message = f"{name} has {len(tokens)} tokens, and the limit is {most}."
-            raise RequestError(message, f"sampling.{name}")

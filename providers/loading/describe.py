@@ -4,6 +4,7 @@ import hashlib
 import json
 
 import vllm
+from vllm import envs
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
 from vllm.renderers.online_renderer import OnlineRenderer
@@ -43,7 +44,14 @@ def _template(online: OnlineRenderer) -> object:
         online.default_chat_template_kwargs,
         online.reasoning_effort_map,
         online.exclude_tools_when_tool_choice_none,
+        *(_harmony_settings() if online.use_harmony else ()),
     ]
+
+
+def _harmony_settings() -> list[object]:
+    """Empty if both are unset, which leaves the digest as earlier versions have it."""
+    settings = [envs.VLLM_SYSTEM_START_DATE, envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS]
+    return settings if any(settings) else []
 
 
 def _processor(renderer: BaseRenderer) -> object:

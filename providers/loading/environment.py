@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from ...core.cpus import usable_cpus
 from ..upstream import version
+from .engine_process import join_service
 
 _PLATFORM = "TOKENSIDE_VLLM_PLATFORM"
 CPU_ENGINE = "tokenside.providers.engine.cpu.platform.TorchCpuPlatform"
@@ -47,21 +48,19 @@ _NOISY_LOGGERS = (
 
 def platform_plugin() -> str | None:
     """Every vLLM in the environment calls this entry point. It acts only in Tokenside's own."""
+    join_service()  # This is the first code of ours that an engine's process runs.
     return os.environ.get(_PLATFORM)
 
 
 def use_platform(qualified_name: str) -> None:
     os.environ[_PLATFORM] = qualified_name
-    # Either of these would make vLLM skip the plugin.
-    os.environ.pop("VLLM_TARGET_DEVICE", None)
-    if "VLLM_PLUGINS" in os.environ:
-        os.environ["VLLM_PLUGINS"] += ",tokenside"
+    os.environ.pop("VLLM_TARGET_DEVICE", None)  # It would make vLLM skip the plugin.
 
 
 def prepare_for_generating() -> bool:
     """Whether there is no GPU, so that the CPU fall-back was selected."""
     version.require_for_generating()
-    version.warn_if_untested()
+    _prepare()
     os.environ.update(_QUIET, VLLM_WORKER_MULTIPROC_METHOD="spawn")  # gRPC does not survive a fork.
     import torch
 
@@ -76,7 +75,7 @@ def prepare_for_generating() -> bool:
 
 
 def prepare_for_rendering(max_image_pixels: int) -> None:
-    version.warn_if_untested()
+    _prepare()
     use_platform("tokenside.providers.loading.platform.RenderPlatform")
     # Workers are the parallelism. One thread a pool follows any CPU quota, and survives a fork.
     os.environ.update(dict.fromkeys(_THREAD_POOLS, "1"))
@@ -99,3 +98,13 @@ def prepare_for_rendering(max_image_pixels: int) -> None:
     from tqdm import tqdm
 
     tqdm.monitor_interval = 0  # Or a download leaves a thread behind, even with no bar to draw.
+
+
+def _prepare() -> None:
+    version.warn_if_untested()
+    if "VLLM_PLUGINS" in os.environ:
+        os.environ["VLLM_PLUGINS"] += ",tokenside"
+    # Kubernetes sets VLLM_PORT=tcp://... for a Service named vllm, and vLLM wants a number there.
+    for name, value in list(os.environ.items()):
+        if name.startswith("VLLM_") and name.endswith("_PORT") and "://" in value:
+            del os.environ[name]

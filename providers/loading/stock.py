@@ -7,13 +7,13 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.entrypoints.scale_out.render.serving import ServingRender
-from vllm.lora.request import LoRARequest
 from vllm.renderers import BaseRenderer, renderer_from_config
 from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from ..upstream.serving import Serving, default_template_options, hash_media_as
+from .adapters import declared_adapters
 from .optional import if_possible
 
 WITH_AND_WITHOUT_TOOLS: tuple[object, ...] = ([{}], None)
@@ -58,8 +58,7 @@ def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
     config = renderer.model_config
     names = flags.served_model_name or [flags.model]
     models = OpenAIModelRegistry(config, [BaseModelPath(name, flags.model) for name in names])
-    for number, lora in enumerate(flags.lora_modules or (), 1):
-        models.lora_requests[lora.name] = LoRARequest(lora.name, number, lora.path)
+    models.lora_requests.update(declared_adapters(flags))
     online = OnlineRenderer(
         config,
         renderer,

@@ -1,19 +1,24 @@
 """How vLLM gets a request's media: attached bytes, guarded downloads, and headers for pixels."""
 
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import pybase64
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, ImageMediaIO, MediaConnector, MediaIO
 
+from ...core.limits import past_limit
 from ...core.settings import Limits
-from .download import Downloads, Waiting
+from ...core.supervision import HEAVY, Supervisor
+from .download import Downloads
+from .image_files import pixel_count
 
 ImageReader = Callable[[ImageMediaIO], MediaIO]
 """Gives the loader to use in place of vLLM's."""
 
+_SECONDS_A_PIXEL = 3e-8
 # vLLM builds connectors deep inside its own calls, and passes them nothing of ours.
 _CURRENT: ContextVar["RequestMedia"] = ContextVar("media")
 
@@ -21,8 +26,8 @@ _CURRENT: ContextVar["RequestMedia"] = ContextVar("media")
 class RequestMedia:
     """Where one request's media comes from, and which image files were read for it."""
 
-    def __init__(self, limits: Limits, waiting: Waiting = nullcontext) -> None:
-        self._limits, self._waiting = limits, waiting
+    def __init__(self, limits: Limits, supervisor: Supervisor | None = None) -> None:
+        self._limits, self.supervisor = limits, supervisor or Supervisor()
         self.attachments: Mapping[str, bytes] = {}
         self.image_reader: ImageReader | None = None
         self.image_files: list[bytes] = []
@@ -32,11 +37,11 @@ class RequestMedia:
 
     @cached_property
     def downloads(self) -> Downloads:
-        return Downloads(self._limits, self._waiting)
+        return Downloads(self._limits)
 
     def for_next_request(self) -> "RequestMedia":
         """For another request of the same job."""
-        return RequestMedia(self._limits, self._waiting)
+        return RequestMedia(self._limits, self.supervisor)
 
     def begin_render(
         self, attachments: Mapping[str, bytes], image_reader: ImageReader | None
@@ -44,6 +49,14 @@ class RequestMedia:
         """Makes vLLM's connectors in this task serve this request."""
         self.attachments, self.image_reader, self.image_files = attachments, image_reader, []
         _CURRENT.set(self)
+
+    def before_decoding(self, pixels: int) -> None:
+        limits = self._limits
+        if limits.max_decoded_pixels < pixels <= limits.max_image_pixels:  # Beyond, vLLM refuses.
+            what = f"An image of {pixels} pixels would have to be decoded"
+            what += f", and the limit is {limits.max_decoded_pixels}"
+            raise past_limit(what, "--max-decoded-pixels", "image_url")
+        self.supervisor.expect(pixels * _SECONDS_A_PIXEL)
 
     def is_at_hand(self, url: str) -> bool:
         """Whether the URL can be read with no wait."""
@@ -81,9 +94,9 @@ class Connector(MediaConnector):
             return self.load_from_url(url, media_io)
         # vLLM checks the scheme, --allowed-media-domains and --allowed-local-media-path, and
         # then asks its connection for the bytes.
-        self.connection = _GuardedConnection(media.downloads)
+        self.connection = _GuardedConnection(media)
         if not isinstance(media_io, ImageMediaIO):
-            return await super().load_from_url_async(url, media_io)
+            return await super().load_from_url_async(url, _loader_for(media, media_io))
         files, place = media.image_files, len(media.image_files)
         files.append(b"")  # The place is taken before the wait: downloads end in any order.
         image = await super().load_from_url_async(url, _loader_for(media, media_io))
@@ -92,14 +105,37 @@ class Connector(MediaConnector):
 
 
 class _GuardedConnection:
-    def __init__(self, downloads: Downloads) -> None:
-        self._downloads = downloads
+    def __init__(self, media: RequestMedia) -> None:
+        self._media = media
 
     async def async_get_bytes(self, url: str, **_: object) -> bytes:
-        return await self._downloads.get(url)
+        return await self._media.downloads.get(url, self._media.supervisor)
+
+
+class FileIO(MediaIO):
+    """Reads base64 and files as vLLM does for an image."""
+
+    def load_base64(self, media_type: str, data: str) -> Any:
+        return self.load_bytes(pybase64.b64decode(data, validate=True))
+
+    def load_file(self, filepath: Path) -> Any:
+        return self.load_bytes(filepath.read_bytes())
+
+
+class DecodingImageIO(FileIO):
+    """vLLM's loader, within the limits."""
+
+    def __init__(self, loader: ImageMediaIO, media: RequestMedia) -> None:
+        self._loader, self._media = loader, media
+
+    def load_bytes(self, data: bytes) -> Any:
+        self._media.before_decoding(pixel_count(data))
+        return self._loader.load_bytes(data)
 
 
 def _loader_for(media: RequestMedia, stock: MediaIO) -> MediaIO:
-    if media.image_reader and isinstance(stock, ImageMediaIO):
-        return media.image_reader(stock)
+    if isinstance(stock, ImageMediaIO):
+        return media.image_reader(stock) if media.image_reader else DecodingImageIO(stock, media)
+    if not isinstance(stock, FileIO):
+        media.supervisor.expect(HEAVY)
     return stock

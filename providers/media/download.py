@@ -2,9 +2,9 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Coroutine
 from functools import cache
+from math import ceil
 
 import aiohttp
 from vllm import envs
@@ -13,34 +13,48 @@ from yarl import URL
 from ...core.errors import Reason, RequestError
 from ...core.network import is_public
 from ...core.settings import MIB, Limits
+from ...core.supervision import Supervisor
 
-Waiting = Callable[[], AbstractContextManager[object]]
-"""Gives a context to be in while a render waits for the network, and its worker is free."""
 _MAX_REDIRECTS = 5
+_TICK_SECONDS = 0.05
 
 
 class Downloads:
     """One request's. Each URL is fetched once, so a second render sees the same bytes."""
 
-    def __init__(self, limits: Limits, waiting: Waiting) -> None:
-        self._limits, self.waiting = limits, waiting
-        self._files: dict[str, bytes] = {}
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self.files: dict[str, bytes] = {}
+        self.seconds_waited = 0.0
         self._received_bytes = 0
 
-    async def get(self, url: str) -> bytes:
-        if url not in self._files:
-            seconds = self._limits.media_timeout
+    def add_files(self, files: dict[str, bytes]) -> None:
+        """Those that another worker has fetched for this request."""
+        self.files |= files
+        self._received_bytes += sum(map(len, files.values()))
+
+    async def get(self, url: str, supervisor: Supervisor) -> bytes:
+        if url not in self.files:
             try:
-                with self.waiting():
-                    async with asyncio.timeout(seconds):
-                        self._files[url] = await self._follow_redirects(URL(url))
-            except TimeoutError:
-                raise _failed(f"no full answer in {seconds:g} s (--media-timeout)") from None
+                with supervisor.waiting():
+                    self.files[url] = await self._in_time(self._fetch(URL(url), supervisor))
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 raise _failed(f"{type(error).__name__}: {error}") from None
-        return self._files[url]
+        return self.files[url]
 
-    async def _follow_redirects(self, url: URL) -> bytes:
+    async def _in_time(self, fetching: Coroutine[None, None, bytes]) -> bytes:
+        """Counts ticks, since the host is not to blame while this worker renders something else."""
+        task, seconds = asyncio.create_task(fetching), self._limits.media_timeout
+        try:
+            for _ in range(ceil(seconds / _TICK_SECONDS)):
+                if (await asyncio.wait([task], timeout=_TICK_SECONDS))[0]:
+                    return task.result()
+                self.seconds_waited += _TICK_SECONDS
+        finally:
+            task.cancel()
+        raise _failed(f"no full answer in {seconds:g} s (--media-timeout)")
+
+    async def _fetch(self, url: URL, supervisor: Supervisor) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
             session = _session(url.host not in self._limits.allow_private_media_hosts)
             try:
@@ -54,7 +68,7 @@ class Downloads:
                 ) from None
             async with response:
                 if response.status // 100 == 2:
-                    return await self._read(response)
+                    return await self._read(response, supervisor)
                 location = response.headers.get("Location")
                 if not (response.status // 100 == 3 and location):
                     raise _failed(f"HTTP {response.status} from {url.host}")
@@ -63,12 +77,13 @@ class Downloads:
                 url = url.join(URL(location))
         raise _failed(f"more than {_MAX_REDIRECTS} redirects")
 
-    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+    async def _read(self, response: aiohttp.ClientResponse, supervisor: Supervisor) -> bytes:
         check_media_size(self._received_bytes + (response.content_length or 0), self._limits)
         chunks = []
         async for chunk in response.content.iter_chunked(MIB):
             self._received_bytes += len(chunk)
             check_media_size(self._received_bytes, self._limits)
+            supervisor.downloaded(self._received_bytes)
             chunks.append(chunk)
         return b"".join(chunks)
 
@@ -105,6 +120,7 @@ def _session(guarded: bool) -> aiohttp.ClientSession:
     # No proxy from the environment: it would hide the address from the guard.
     return aiohttp.ClientSession(
         connector=connector,
+        timeout=aiohttp.ClientTimeout(),  # None of aiohttp's own.
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"User-Agent": "tokenside"},
     )

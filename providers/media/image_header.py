@@ -3,17 +3,16 @@
 from contextlib import suppress
 from io import BytesIO
 from math import prod
-from pathlib import Path
 
-import pybase64
 from cachetools import FIFOCache
 from PIL import Image
 from vllm.multimodal.image import open_image
-from vllm.multimodal.media import ImageMediaIO, MediaIO, MediaWithBytes
+from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 
 from ...core.fast_paths import StepAside
 from ..upstream.image_loader import is_plain_rgb, load_without_pixels, plain_image
 from ..upstream.pixelless_image import PixellessImage
+from .connector import FileIO
 from .jpeg import JPEG_END, check_jpeg, size_and_rest_of_header
 from .png import with_late_chunks
 
@@ -22,7 +21,7 @@ _LONGEST_PLAIN_HEADER_BYTES = 2048
 _MOST_PIXELS_FOR_PILLOW = 80_000_000  # Beyond some such number it objects to the size itself.
 
 
-class HeaderImageIO(MediaIO):
+class HeaderImageIO(FileIO):
     """Gives a `PixellessImage` for each file that vLLM's loader would begin to decode."""
 
     def __init__(self, loader: ImageMediaIO, max_pixels: int) -> None:
@@ -37,12 +36,6 @@ class HeaderImageIO(MediaIO):
             loader.decoded_budget = None  # So that a later decode is not charged again.
             budget.charge(pixels * 4)
         return image
-
-    def load_base64(self, media_type: str, data: str) -> MediaWithBytes:
-        return self.load_bytes(pybase64.b64decode(data, validate=True))
-
-    def load_file(self, filepath: Path) -> MediaWithBytes:
-        return self.load_bytes(filepath.read_bytes())
 
 
 def _with_a_known_header(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:

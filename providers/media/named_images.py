@@ -14,11 +14,13 @@ from vllm.multimodal.media import MediaWithBytes
 from vllm.renderers import BaseRenderer
 
 from ...core.errors import Reason, RequestError
+from ...core.json_text import check_is_text
 from ...core.requests import Json
+from ...core.supervision import HEAVY
 from ..upstream.image_hashes import image_hashes, is_processed
 from ..upstream.image_loader import image_loader
 from ..upstream.pixelless_image import is_unjudged
-from .connector import RequestMedia, current_media
+from .connector import DecodingImageIO, RequestMedia, current_media
 from .shared_files import SharedFiles, Size
 
 
@@ -29,6 +31,8 @@ class NamedImages:
         process = renderer.process_for_engine_async
 
         async def process_with_names(prompt: Json, *arguments: Any, **options: Any) -> Json:
+            if prompt.get("multi_modal_data"):
+                current_media().supervisor.expect(HEAVY)
             if not (names := self.names_in(prompt)):
                 return await process(prompt, *arguments, **options)
             with names.keeping_new_files(prompt):
@@ -45,6 +49,7 @@ class NamedImages:
             return None
         if not all(image is None or isinstance(image, MediaWithBytes) for image in images):
             return None  # Embeddings.
+        check_is_text(uuids, "uuid")
         indexes = [index for index, uuid in enumerate(uuids) if uuid is not None]
         hashes = image_hashes(
             self._renderer.mm_processor,
@@ -85,7 +90,8 @@ class Names:
 
     def with_first_images(self, prompt: Json) -> Json:
         """For a prompt whose images are decoded."""
-        images, loader = list(_images_of(prompt)), image_loader(prompt.get("media_io_kwargs"))
+        images = list(_images_of(prompt))
+        loader = DecodingImageIO(image_loader(prompt.get("media_io_kwargs")), current_media())
         decoded = {image.original_bytes: image for image in images if image is not None}
         for index, file in enumerate(self._first_files(images)):
             name = self._by_index.get(index)

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from time import monotonic
 
 import pybase64
 from vllm.config import ModelConfig
-from vllm.multimodal.media import MediaIO
 from vllm.renderers import BaseRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json
 from ...core.settings import Limits
-from .connector import Connector, RequestMedia
+from .connector import Connector, FileIO, RequestMedia, current_media
 from .download import check_media_size
 
 _URL_KEYS = frozenset({"image_url", "audio_url", "video_url", "source"})
@@ -42,11 +40,11 @@ async def embed_media(body: Json, config: ModelConfig, limits: Limits) -> None:
         allowed_local_media_path=config.allowed_local_media_path,
         allowed_media_domains=config.allowed_media_domains,
     )
-    size, deadline = 0, monotonic() + limits.media_timeout
+    size, downloads = 0, current_media().downloads
     for kind, holder, key in _urls(body):
         if (url := holder[key])[:5].lower() == "data:":
             continue
-        if monotonic() > deadline:
+        if downloads.seconds_waited > limits.media_timeout:
             message = "The media URLs took too long (--media-timeout)."
             raise RequestError(message, kind, Reason.MEDIA_FETCH_FAILED)
         data = await connector.load_from_url_async(url, _AsBytes())
@@ -56,12 +54,9 @@ async def embed_media(body: Json, config: ModelConfig, limits: Limits) -> None:
         holder[key] = f"data:{mime_type};base64,{pybase64.b64encode_as_string(data)}"
 
 
-class _AsBytes(MediaIO):
+class _AsBytes(FileIO):
     def load_bytes(self, data: bytes) -> bytes:
         return data
-
-    def load_base64(self, media_type: str, data: str) -> bytes:
-        return pybase64.b64decode(data, validate=True)
 
     def load_file(self, filepath: Path) -> bytes:
         try:

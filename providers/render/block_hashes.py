@@ -6,20 +6,28 @@ from functools import partial
 from typing import Any
 
 from ...core.errors import RequestError
+from ...core.limits import check_reply_size
 from ...core.requests import BlockHashing, RenderRequest
 from ...core.results import Digests, Rendered
+from ...core.settings import Limits
+from ...core.supervision import HEAVY
+from ..loading.adapters import adapter_for
 from ..loading.optional import if_possible, unavailable
 from .fast.known_blocks import KnownBlocks
 from .parsed import Parsed
 from .run import Run
 
 _ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
+_REPLY_BYTES_A_BLOCK = 42
+_MOST_LIGHT_BLOCKS = 50_000
 _FIELD = "options.block_hashes"
 
 
 class BlockHasher:
-    def __init__(self, adapters: Mapping[str, Any], fast: KnownBlocks | None) -> None:
-        self._adapters, self._fast = adapters, fast
+    def __init__(
+        self, adapters: Mapping[str, Any], limits: Limits, fast: KnownBlocks | None
+    ) -> None:
+        self._adapters, self._limits, self._fast = adapters, limits, fast
         self._hash_blocks = if_possible("block hashes", _import_hasher)
 
     def add_hashes(
@@ -30,7 +38,15 @@ class BlockHasher:
         if self._hash_blocks is None:
             raise unavailable("Block hashes")
         _check(how)
-        adapter, salt = self._adapters.get(parsed.body.model), parsed.body.cache_salt
+        blocks = sum([len(result.token_ids) for result in results]) // 4 // how.block_size
+        check_reply_size(blocks * _REPLY_BYTES_A_BLOCK, self._limits)
+        if blocks > _MOST_LIGHT_BLOCKS:
+            run.media.supervisor.expect(HEAVY)
+        modalities = results[0].features["mm_hashes"] if results[0].features else {}
+        if request.api == "responses":  # vLLM looks for no default adapter there.
+            modalities = {}
+        adapter = adapter_for(self._adapters, parsed.body.model, modalities)
+        salt = parsed.body.cache_salt
         lineage = adapter and (adapter.lora_name, adapter.lora_path), salt
         for result in results:
             hash_rest = partial(self._hash_blocks, result, how, adapter, salt)

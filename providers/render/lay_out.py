@@ -10,6 +10,7 @@ from vllm.renderers.inputs.preprocess import extract_target_prompt
 
 from ...core.packed_ids import as_list
 from ...core.requests import Json, Payload
+from ...core.supervision import HEAVY
 from ..media.connector import ImageReader
 from ..media.named_images import NamedImages, Names
 from ..upstream.paused_call import PromptSpec
@@ -40,7 +41,7 @@ class LayoutStage:
         if not prompt.get("multi_modal_data"):
             return self._stock(prompt, spec)
         start = perf_counter()
-        names = self._named and self._named.names_in(prompt)
+        names = self._named.names_in(prompt) if self._named else None
         with names.keeping_new_files(prompt) if names else nullcontext():
             engine_input = self._with_media(prompt, names, spec, payload, run)
         if names and payload == "source":
@@ -55,9 +56,13 @@ class LayoutStage:
             arguments = prompt, names, spec.tokenize_params, payload, run
             if engine_input := run.attempt("image_layout", self._fast.lay_out, *arguments):
                 return engine_input
-            prompt = self._fast.with_pixels(prompt)
+        run.media.supervisor.expect(HEAVY)
+        prompt = self._fast.with_pixels(prompt, run) if self._fast else prompt
         prompt["prompt_token_ids"] = as_list(prompt["prompt_token_ids"])
-        return self._stock(names.with_first_images(prompt) if names else prompt, spec)
+        engine_input = self._stock(names.with_first_images(prompt) if names else prompt, spec)
+        if self._fast and payload == "tensors":
+            self._fast.learn_tensor_size(engine_input)
+        return engine_input
 
     def _stock(self, prompt: Json, spec: PromptSpec) -> Json:
         return self._renderer.process_for_engine(

@@ -19,6 +19,7 @@ from .fast_forms import FastForms
 from .memory.trails import Trails
 from .pipeline import Pipeline
 from .read import Reader
+from .slow_tokenizer import guard_tokenizer
 
 if TYPE_CHECKING:
     from ..media.named_images import NamedImages
@@ -39,7 +40,11 @@ class Model:
 
         begin("loading the tokenizer, template and processor")
         load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
-        self.stock = stock.build_serving(flags, load(config, flags, hash_model))
+        renderer = load(config, flags, hash_model)
+        if_possible(
+            "the guard of the slow tokenizer", lambda: guard_tokenizer(renderer, settings.limits)
+        )
+        self.stock = stock.build_serving(flags, renderer)
         self.info = describe(self.stock, hash_model)
 
         self._named_images = None
@@ -52,7 +57,7 @@ class Model:
         self.fast = FastForms(self.stock, settings, self._trails)
         self.reader = Reader(self.stock, settings, self._trails, self.fast.reader)
         stages = self.fast.build("inline", self._stages)
-        self.pipeline = Pipeline(self.stock, self.reader, stages, self.fast)
+        self.pipeline = Pipeline(self.stock, self.reader, stages, self.fast, settings.limits)
         self.info.paths_off = with_dependents(self.fast.off)
         self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.

@@ -4,9 +4,11 @@ from typing import Any
 
 from ...core.errors import RequestError
 from ...core.json_text import write_ids
+from ...core.limits import check_reply_size
 from ...core.packed_ids import PackedIds
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
+from ...core.settings import Limits
 from ..media.connector import RequestMedia
 from ..upstream.refusals import blaming_the_request
 from .fast.printed_ids import PrintedIds
@@ -16,8 +18,8 @@ from .sampling import set_by_client
 
 
 class OptionalFields:
-    def __init__(self, tokenizer: Any, printed_ids: PrintedIds) -> None:
-        self._tokenizer, self._printed_ids = tokenizer, printed_ids
+    def __init__(self, tokenizer: Any, limits: Limits, printed_ids: PrintedIds) -> None:
+        self._tokenizer, self._limits, self._printed_ids = tokenizer, limits, printed_ids
 
     def add_fields(
         self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
@@ -36,6 +38,7 @@ class OptionalFields:
             if result.features and parsed.payload == "metadata":
                 result.features["kwargs_data"] = None  # See `mm_payload_for`.
             if result.features and parsed.payload == "source":
+                check_reply_size(sum(map(len, run.media.image_files)), self._limits)
                 _add_sources(result, body, run.media)
 
     def _text(self, result: Rendered) -> str:

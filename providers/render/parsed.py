@@ -26,6 +26,9 @@ class Parsed(msgspec.Struct):
     settled: "Settled | None" = None
     """With those, what vLLM made of the rest."""
 
+    has_odd_settings: bool = False
+    """Whether they hold half of a surrogate pair, which vLLM refuses if its reply repeats it."""
+
     def plain_messages(self, spec: "PromptSpec") -> list[Any]:
         """For a stage's stock form."""
         return [copied(message.fresh()) for message in self.messages] or spec.inputs

@@ -10,6 +10,7 @@ from ...core.errors import RequestError
 from ...core.fast_paths import StepAside
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
+from ...core.settings import Limits
 from ..upstream.refusals import blaming_the_request, from_exception
 from ..upstream.serving import render_whole
 from .block_hashes import BlockHasher
@@ -24,11 +25,18 @@ if TYPE_CHECKING:
 
 class Pipeline:
     def __init__(
-        self, stock: ServingRender, reader: Reader, stages: "Stages | None", fast: FastForms
+        self,
+        stock: ServingRender,
+        reader: Reader,
+        stages: "Stages | None",
+        fast: FastForms,
+        limits: Limits,
     ) -> None:
         self._stock, self._reader, self._stages = stock, reader, stages
-        self._hasher = BlockHasher(stock.models.lora_requests, fast.blocks)
-        self._options = OptionalFields(stock.online_renderer.renderer.tokenizer, fast.printed_ids)
+        self._hasher = BlockHasher(stock.models.lora_requests, limits, fast.blocks)
+        self._options = OptionalFields(
+            stock.online_renderer.renderer.tokenizer, limits, fast.printed_ids
+        )
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""

@@ -7,18 +7,27 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from ...core.json_text import read_body
+from ...core.fast_paths import StepAside
+from ...core.json_text import read_body, text_size, write
+from ...core.limits import past_limit
 from ...core.requests import Json, RenderRequest
-from ...core.settings import RenderSettings
+from ...core.settings import MIB, Limits, RenderSettings
+from ..media.connector import current_media
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.refusals import blaming_the_request, from_validation
-from ..upstream.serving import REQUEST_MODELS, mm_payload_for
+from ..upstream.serving import VALIDATORS, mm_payload_for
 from .memory.trails import NO_TRAIL, Trail, Trails
 from .parsed import Parsed
 from .run import Run
 
 if TYPE_CHECKING:
     from .fast.history.reader import HistoryReader
+
+# No reply repeats these.
+_NOT_SETTINGS = frozenset(
+    {"messages", "input", "prompt", "prompt_embeds", "system", "instructions", "user", "metadata"}
+)
+_SECONDS_A_SETTINGS_BYTE = 1e-7
 
 
 class Reader:
@@ -73,7 +82,10 @@ class Reader:
         return NO_TRAIL
 
     def _validate_for_reuse(self, request: RenderRequest, body: Json) -> Parsed:
-        return self._validate(replace(request, request_id=None), body)
+        parsed = self._validate(replace(request, request_id=None), body)
+        if parsed.has_odd_settings:
+            raise StepAside("request")
+        return parsed
 
     def _validate(self, request: RenderRequest, body: Json, may_wait: bool = False) -> Parsed:
         """Lays the call's own options over the body first."""
@@ -88,9 +100,28 @@ class Reader:
             payload = self._settings.default_mm_payload
         if payload:
             body["mm_payload"] = mm_payload_for(payload)
+        is_text = _check_settings(body, self._settings.limits)
         with blaming_the_request():
             try:
-                validated = REQUEST_MODELS[request.api].model_validate(body, from_attributes=True)
+                validated = VALIDATORS[request.api](body)
             except ValidationError as error:
                 raise from_validation(error) from None
-        return Parsed(validated, payload or validated.mm_payload, may_wait)
+        return Parsed(
+            validated, payload or validated.mm_payload, may_wait, has_odd_settings=not is_text
+        )
+
+
+def _check_settings(body: Json, limits: Limits) -> bool:
+    """vLLM copies them for each prompt. Gives whether they are free of half surrogate pairs."""
+    settings = {key: value for key, value in body.items() if key not in _NOT_SETTINGS}
+    size, prompts = text_size(settings), body.get("prompt")
+    count = len(prompts) if type(prompts) is list and prompts and type(prompts[0]) is not int else 1
+    total = count * (size or len(write(settings)))
+    if total > limits.max_settings_mb * MIB:
+        what = f"The request's tools and settings take {total / MIB:.0f} MiB"
+        what += f" for its {count} prompts" if count > 1 else ""
+        raise past_limit(
+            f"{what}, and the limit is {limits.max_settings_mb:g}", "--max-settings-mb"
+        )
+    current_media().supervisor.expect(total * _SECONDS_A_SETTINGS_BYTE)
+    return size is not None

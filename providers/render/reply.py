@@ -31,7 +31,7 @@ class Replier:
             run.used("reply")
             return parsed.settled.call_for(request, parsed.messages)
         if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):
-            if not parsed.body.use_beam_search:
+            if not (parsed.body.use_beam_search or parsed.has_odd_settings):
                 run.used("reply")
                 return PausedCall(self._fast(self._serving, parsed.body, request.want_generation))
             run.stepped_aside("reply", "request")

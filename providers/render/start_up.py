@@ -11,6 +11,7 @@ from PIL import Image
 from ...core.errors import RequestError, explain
 from ...core.fast_paths import FAST_PATHS, with_dependents
 from ...core.requests import RenderRequest
+from ...core.settings import Limits
 from ..media.connector import RequestMedia
 from .check import Answer, judge
 from .model import Model
@@ -70,7 +71,7 @@ class _Check:
         runs: list[Run] = []
 
         async def render(paths: Set[str]) -> object:
-            runs.append(run := Run(paths, RequestMedia(self._model.settings.limits)))
+            runs.append(run := Run(paths, RequestMedia(Limits())))
             try:
                 # A path that raises still gives the right answer, by stepping aside every time.
                 return await self._model.pipeline.render(request, run), bool(run.faults)

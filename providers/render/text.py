@@ -38,6 +38,7 @@ class TextCodec:
         await check_model_name(self._stock, request)
         params = within_limit(request.build_tok_params(self._config), self._max_tokens)
         trail = self._trails.by_prefix("text", text)
+        run.media.begin_render({}, None)
         with blaming_the_request():
             ids = self._stage.tokenize({"prompt": text}, params, trail, run)["prompt_token_ids"]
         run.report.tokens = len(ids)

@@ -20,6 +20,8 @@ from ...core.fast_paths import StepAside
 from ...core.requests import Api, Json
 from ...core.weigh import weigh
 from .plain_messages import as_validated, has_plain_parts, is_plain
+from .serving import VALIDATORS
+from .validators import failing_fast
 
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -27,11 +29,10 @@ _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _PLAIN_BYTES = 400
 _ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
-_validate_chat = TypeAdapter(
-    _CHAT_MESSAGES,
-    config=ChatCompletionRequest.model_config,
-).validate_python
-_validate_anthropic = TypeAdapter(list[AnthropicMessage]).validate_python
+_validate_chat = failing_fast(
+    TypeAdapter(_CHAT_MESSAGES, config=ChatCompletionRequest.model_config).validator
+)
+_validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator)
 
 
 class Message:
@@ -109,7 +110,7 @@ class Form:
     def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
         """Runs only those validators that touch messages: the others take five times as long."""
         ChatCompletionRequest._normalize_messages_before({"messages": messages})
-        request = SimpleNamespace(messages=_validate_chat(messages, from_attributes=True))
+        request = SimpleNamespace(messages=_validate_chat(messages))
         ChatCompletionRequest._materialize_tool_calls_after(request)
         if self._mistral or self._harmony:
             mt.maybe_serialize_tool_calls(request)
@@ -126,7 +127,7 @@ class _Anthropic(Form):
         self._merge = {"merge_inline_system": stock._merge_inline_system}
 
     def validate(self, items: list[Json]) -> list[Message]:
-        return list(map(self._converted, _validate_anthropic(items, from_attributes=True)))
+        return list(map(self._converted, _validate_anthropic(items)))
 
     def _converted(self, message: AnthropicMessage) -> Message:
         """One such message never depends on another, so only what it becomes is kept."""
@@ -190,7 +191,7 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 def _validated(item: Json) -> Any:
-    return ResponsesRequest.model_validate({"input": [item]}, from_attributes=True).input[0]
+    return VALIDATORS["responses"]({"input": [item]}).input[0]
 
 
 def _is_plain_output(item: Json) -> bool:

@@ -14,6 +14,7 @@ from ...core.errors import MALFORMED, Reason, RequestError
 from ...core.faults import causes
 from ...core.json_text import SURROGATE_MESSAGE
 
+_MOST_ERRORS = 10_000  # Each takes a kilobyte to read.
 _REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
 
 
@@ -42,6 +43,8 @@ def unless_refused(result: Any) -> Any:
 
 def from_validation(error: ValidationError) -> RequestError:
     """For a body that does not fit vLLM's schema."""
+    if error.error_count() > _MOST_ERRORS:
+        return RequestError("The body has thousands of wrong fields.", "body", kind=MALFORMED)
     field, message = _likeliest(error)
     first = error.errors(include_input=False)[0]["loc"]
     return RequestError(
@@ -52,6 +55,8 @@ def from_validation(error: ValidationError) -> RequestError:
 def from_exception(error: Exception) -> RequestError:
     """For an exception that is known to be vLLM's answer to the request."""
     if isinstance(error, ValidationError):  # vLLM checks content parts only as it reads them.
+        if error.error_count() > _MOST_ERRORS:
+            return from_validation(error)
         field, message = _likeliest(error)
         where = "messages: a list's entry" if error.title == "ValidatorIterator" else error.title
         return RequestError(f"{where} {field}: {message}")

@@ -14,17 +14,22 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import PlaceholderRa
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from ...core.errors import FatalError
+from ...core.json_text import check_is_text
 from ...core.packed_ids import pack
 from ...core.requests import Api, Json, Payload, RenderRequest
 from ...core.results import Features, Rendered
 from .refusals import unless_refused
+from .validators import failing_fast
 from .version import INSTALLED, at_least
 
-REQUEST_MODELS: dict[Api, Any] = {
+_REQUEST_MODELS: dict[Api, Any] = {
     "chat": ChatCompletionRequest,
     "completion": CompletionRequest,
     "messages": AnthropicMessagesRequest,
     "responses": ResponsesRequest,
+}
+VALIDATORS = {
+    api: failing_fast(model.__pydantic_validator__) for api, model in _REQUEST_MODELS.items()
 }
 REPLIES_HAVE_MASKS = "is_embed" in PlaceholderRangeInfo.model_fields
 """Whether vLLM's own HTTP reply says which positions of a span get embeddings."""
@@ -56,14 +61,14 @@ async def render_whole(serving: ServingRender, request: RenderRequest, body: Any
     reply = unless_refused(await method(body))
     if request.api == "messages" and request.request_id:  # That body has no field for it.
         reply.request_id = f"chatcmpl-{request.request_id}"
-    return [
-        Rendered(
-            pack(one.token_ids),
-            one.features and features_as_json(one.features),
-            settings_as_json(one) if request.want_generation else None,
+    results = []
+    for one in reply if isinstance(reply, list) else [reply]:
+        settings, features = settings_as_json(one), one.features and features_as_json(one.features)
+        check_is_text([settings, features and features["mm_hashes"]])  # As vLLM's route does.
+        results.append(
+            Rendered(pack(one.token_ids), features, settings if request.want_generation else None)
         )
-        for one in (reply if isinstance(reply, list) else [reply])
-    ]
+    return results
 
 
 async def check_model_name(serving: ServingRender, body: object) -> None:

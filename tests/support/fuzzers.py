@@ -64,9 +64,8 @@ def rendered_or_refused(call):
 
 
 def _is_comparable(body):
-    # The sidecar refuses half a surrogate pair wherever it stands, and vLLM only in a prompt.
-    # It refuses a token ID past 32 bits too, which vLLM leaves to the engine.
-    if "\\ud800" in json.dumps(body) or re.search(r"\d{10}", json.dumps(body.get("prompt"))):
+    # The sidecar refuses a token ID past 32 bits, which vLLM leaves to the engine.
+    if re.search(r"\d{10}", json.dumps(body.get("prompt"))):
         return False
     return body.get("mm_payload", "none") == "none"  # Over gRPC the call's options choose it.
 

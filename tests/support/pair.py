@@ -77,6 +77,7 @@ SETUPS = {
             *NO_VIDEO,
             *("--chat-template-content-format", "string", "--mm-hasher-algorithm", "sha256"),
             *("--mm-processor-kwargs", '{"max_pixels": 401408}'),
+            *("--enable-lora", "--default-mm-loras", '{"image": "/adapters/see"}'),
         ),
         (),
     ),
@@ -172,9 +173,8 @@ class Pair:
         `decoding` counts, by their reasons, the files that the calls together are to decode.
         """
         assert "image_layout" in self.paths_on
-        before = self.sidecar.path_counts()
         reply = self.renders(body, may_step_aside=["image_layout"], **how)
-        counts = self.sidecar.path_counts() - before
+        counts = self._last_counts
         assert {why: counts[path, why] for path, why in _fallbacks(counts)} == (decoding or {})
         assert counts["image_layout"] == counts["inline"]
         return reply["features"]
@@ -232,7 +232,7 @@ class Pair:
         assert message is not None or not (typed and has_types)
         for form in forms:
             assert _each(as_reply, call(form, **options)) == _each(decoded, expected)
-        counts = self.sidecar.path_counts() - before
+        counts = self._last_counts = self.sidecar.path_counts() - before
         aside = {path: why for path, why in (aside or {}).items() if path in self.paths_on}
         if self.name == "pixtral" and expected["features"]:  # Its tokenizer reads the images.
             aside.pop("history", None)

@@ -6,17 +6,19 @@ from sys import getsizeof
 import fastokens
 from vllm.renderers import BaseRenderer, TokenizeParams
 
-from ....core.errors import RequestError
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
 from ...upstream.tokenizers import require_plain_tokenizer
 from ..memory.trails import NO_TRAIL, Trail
 from ..run import Run
+from ..slow_tokenizer import is_far_over, past_the_context
 from .cuts import Cuts
 from .segments import Segments
 
 _PIECE_CHARS = 4096
-_COUNTED_CHARS = 1 << 16
+_LONG_CHARS = 1 << 18
+_MOST_SECONDS_A_CHARACTER = 3e-7
+_AS_IT_IS = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
 
 
 class FastTokenizer:
@@ -25,6 +27,7 @@ class FastTokenizer:
         require_plain_tokenizer(renderer)
         if renderer.model_config.is_encoder_decoder:
             raise StepAside("the model has an encoder")
+        self._renderer = renderer
         tokenizer = self._stock = renderer.tokenizer
         backend = tokenizer.backend_tokenizer
         try:
@@ -49,22 +52,24 @@ class FastTokenizer:
         self, text: str | list[str], params: TokenizeParams, trail: Trail, run: Run
     ) -> PackedIds:
         """`text` may be a list of pieces. Those that the last request had keep their tokens."""
-        if params.return_token_offsets:
-            raise StepAside("offsets")
         truncating = params.truncate_prompt_tokens is not None
-        if truncating and params.needs_detokenization:
-            raise StepAside("echo")
+        if truncating and (params.return_token_offsets or params.needs_detokenization):
+            raise StepAside("offsets" if params.return_token_offsets else "echo")
         limit = params.get_encode_kwargs().get("max_length")
         pieces, own_bytes = self._checked_pieces(text, params)
+        expect = run.media.supervisor.expect
 
         def encode_segment(segment: str) -> bytes:
-            if limit and not truncating and self._is_far_over(segment, limit):
-                raise _past_the_context(params)
+            if len(segment) > _LONG_CHARS:
+                expect(len(segment) * _MOST_SECONDS_A_CHARACTER)
+                if limit and not truncating and is_far_over(segment, limit, self._count, 6 * limit):
+                    raise past_the_context(params)
             try:
                 return self._encode_natively(segment)
             except ValueError:  # A byte with no token, which the stock tokenizer drops.
                 run.stepped_aside("tokenizer", "text")
-                return pack(self._stock.encode(segment, add_special_tokens=False))
+                prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
+                return pack(prompt["prompt_token_ids"])
 
         most_bytes = 4 * limit if limit and not truncating else inf
         if trail is NO_TRAIL and len(pieces) == 1:
@@ -72,13 +77,16 @@ class FastTokenizer:
         else:
             arguments = encode_segment, most_bytes, own_bytes, trail, run.report
             ids = self._segments.encode(pieces, *arguments)
-        wraps = params.add_special_tokens and bool(self._before or self._after)
-        data = b"".join([self._before, *ids, self._after] if wraps else ids)
+        before, after = (self._before, self._after) if params.add_special_tokens else (b"", b"")
+        data = b"".join([before, *ids, after])
         if limit is not None and len(data) > 4 * limit:
             # Without `truncating`, the limit is one past the context, and vLLM refuses next.
-            if truncating and (limit == 0 or wraps):
-                raise StepAside("truncation")  # The stock tokenizer cuts between BOS and the text.
-            data = data[-4 * limit :] if self._cut_left else data[: 4 * limit]
+            if (room := 4 * limit - len(before + after)) <= 0:
+                raise StepAside("truncation")
+            bare = data[len(before) : len(data) - len(after)]
+            return PackedIds(before + (bare[-room:] if self._cut_left else bare[:room]) + after)
+        if params.return_token_offsets and not (limit and len(data) == 4 * limit):
+            raise StepAside("offsets")  # Only now, so that a refusal costs little.
         return PackedIds(data)
 
     def _checked_pieces(
@@ -103,26 +111,8 @@ class FastTokenizer:
                 raise
             raise RuntimeError("fastokens panicked") from error  # A panic is no `Exception`.
 
-    def _is_far_over(self, text: str, limit: int) -> bool:
-        """Counts a huge text in parts, to stop early. 30 MB of one letter would take 20 s."""
-        if len(text) < max(6 * limit, 8 * _COUNTED_CHARS):
-            return False
-        count = 0
-        for start in range(0, len(text), _COUNTED_CHARS):
-            try:
-                ids = self._encode_natively(text[start : start + _COUNTED_CHARS])
-            except ValueError:
-                raise StepAside("text") from None
-            # A cut changes the count by a few tokens, so allow for far more than that.
-            count += len(ids) // 4 - 256
-            if count > 1.1 * limit:
-                return True
-        return False
-
-
-def _past_the_context(params: TokenizeParams) -> RequestError:
-    return RequestError(
-        f"This model's maximum context length is {params.max_total_tokens} tokens, and the prompt "
-        "has far more. Send less, or set truncate_prompt_tokens.",
-        "input_tokens",
-    )
+    def _count(self, text: str) -> int:
+        try:
+            return len(self._encode_natively(text)) // 4
+        except ValueError:
+            return len(self._stock.encode(text, add_special_tokens=False))

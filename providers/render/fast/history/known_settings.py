@@ -6,7 +6,8 @@ from typing import Any
 from cachetools import LRUCache
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from .....core.json_text import check_counts, read_object
+from .....core.json_text import read_object
+from .....core.limits import check_counts
 from .....core.requests import Json, Payload, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from .....core.weigh import weigh

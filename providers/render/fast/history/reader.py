@@ -13,12 +13,13 @@ from vllm.exceptions import VLLMClientError
 
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
-from .....core.json_text import (
+from .....core.json_text import read_body, read_list
+from .....core.limits import (
+    arguments_in,
+    check_arguments,
     check_message_count,
     check_part_count,
     parts_in,
-    read_body,
-    read_list,
 )
 from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
@@ -151,6 +152,8 @@ class HistoryReader:
         values, attachments = [one[0] for one in decoded], [one[1] for one in decoded]
         parts = list(map(parts_in, values))
         check_part_count(sum(parts), self._limits)
+        if len(match.split.text) > self._limits.max_json_values:
+            check_arguments(arguments_in({"input": values}), self._limits)
         items = []
         for index, value, message, part_count, files in zip(
             indexes, values, form.validate(values), parts, attachments, strict=True

@@ -3,6 +3,7 @@
 import re
 import secrets
 from bisect import bisect_right
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +11,7 @@ import msgspec
 import numpy as np
 
 from .....core.fast_paths import StepAside
-from .....core.json_text import check_message_count
+from .....core.limits import check_message_count, may_have_too_many_values
 from .....core.settings import Limits
 from .inline_images import Stretch, long_stretches
 
@@ -18,7 +19,7 @@ _SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
 _SALT_SEARCH_BYTES = 2048
 # Stands in for the skipped messages. No client can know it, so it shows where they stood.
 _SKIPPED = b'"%s"' % secrets.token_hex(16).encode()
-_COUNT_FIRST_BYTES, _MOST_COMMAS = 3 << 20, 500_000
+_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
 _ABSENT = msgspec.Raw()
 _Edit = tuple[int, int, bytes]
 
@@ -43,8 +44,14 @@ class _Shortened:
 
     def __init__(self, text: bytes, edits: list[_Edit]) -> None:
         self.whole, self.text = text, _edited(text, edits)
+        self.decoded = self.text
+        """What the decoder was given. Its places are those of `text`."""
         self._lost = [0, *accumulate([end - start - len(new) for start, end, new in edits])]
         self._ends = [edit[1] - lost for edit, lost in zip(edits, self._lost[1:], strict=True)]
+
+    def span_of(self, view: msgspec.Raw) -> tuple[int, int]:
+        begin = _address(view) - _address(self.decoded)
+        return begin, begin + len(view)
 
     def origin(self, at: int) -> int:
         """The place in the whole text, of one that is not inside a stand-in."""
@@ -75,13 +82,13 @@ class JsonSplitter:
         """None if the body has no list of messages."""
         stretches = long_stretches(text, 0) if self._takes_images and skips_images else []
         scanned = _Shortened(text, _left_out(stretches))
-        outline = self._outline(scanned.text)
+        outline = self._outline(scanned)
         if self._takes_one_text and outline.items and isinstance(outline.items, str):
             return self.split(self._with_text_as_message(text))
         if not (outline.items and isinstance(outline.items, list)):
             return None
         check_message_count(len(outline.items), self._limits)
-        start = _address(outline.items[0]) - _address(scanned.text)
+        start, _ = scanned.span_of(outline.items[0])
         split = _split(scanned, start, start, outline, outline.items, stretches)
         return split if _holds_its_stretches(split) else self.split(text, skips_images=False)
 
@@ -93,7 +100,7 @@ class JsonSplitter:
         stretches = long_stretches(text, end) if self._takes_images else []
         scanned = _Shortened(text, [(start, end, _SKIPPED), *_left_out(stretches)])
         try:
-            outline = self._outline(scanned.text)
+            outline = self._outline(scanned)
         except StepAside:
             return None
         if not (isinstance(outline.items, list) and outline.items):
@@ -107,16 +114,23 @@ class JsonSplitter:
 
     def _with_text_as_message(self, text: bytes) -> bytes:
         """A Responses body whose `input` is a text means one message of a user."""
-        given = self._decode_raw(text)["input"]
+        try:
+            given = self._decode_raw(text)["input"]
+        except ValueError:
+            raise StepAside("json") from None
         begin = _address(given) - _address(text)
         listed = b'[{"role":"user","content":%s}]' % bytes(given)
         return _edited(text, [(begin, begin + len(given), listed)])
 
-    def _outline(self, text: bytes) -> Any:
-        if len(text) > _COUNT_FIRST_BYTES and text.count(b",") > _MOST_COMMAS:
+    def _outline(self, scanned: _Shortened) -> Any:
+        if may_have_too_many_values(scanned.text, self._limits):
             raise StepAside("json")  # Even a view of each of millions of messages is too much.
         try:
-            return self._decode(text)
+            with suppress(ValueError):
+                return self._decode(scanned.text)
+            # msgspec refuses half of a surrogate pair, even in a string that it skips.
+            scanned.decoded = _SURROGATE_ESCAPE.sub(rb"\\u00", scanned.text)
+            return self._decode(scanned.decoded)
         except (ValueError, RecursionError):  # Python's parser takes more, such as NaN.
             raise StepAside("json") from None
 
@@ -148,11 +162,10 @@ def _split(
         end = begin + len(item)
         spans.append((scanned.origin(begin), scanned.origin(end)))
     edits: list[_Edit] = [(start, end, b"")]
-    for field in (outline.tools, outline.system):
-        if len(field):
-            begin = _address(field) - _address(text)
-            edits.append((begin, begin + len(field), b"null"))
-    tools, system, salt = map(bytes, (outline.tools, outline.system, outline.cache_salt))
+    fields = outline.tools, outline.system, outline.cache_salt
+    places = [scanned.span_of(field) if len(field) else (0, 0) for field in fields]
+    edits += [(begin, stop, b"null") for begin, stop in places[:2] if stop]
+    tools, system, salt = [text[begin:stop] for begin, stop in places]
     settings = _edited(text, sorted(edits))
     return Split(scanned.whole, start, spans, settings, tools, system, salt, stretches)
 

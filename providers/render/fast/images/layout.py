@@ -1,12 +1,15 @@
 """Lays out a prompt whose images were read only as far as their headers."""
 
+from math import prod
 from typing import Any
 
+from torch import Tensor
 from vllm.multimodal.media import ImageMediaIO
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
+from .....core.limits import check_reply_size
 from .....core.packed_ids import pack
 from .....core.requests import Json, Payload
 from .....core.settings import Limits
@@ -25,6 +28,7 @@ from .verdicts import Verdicts
 
 # A file that has to be decoded may turn out to lie on its side, and then takes other tokens.
 _MARGIN_FOR_UNREAD_FILES = 1.25
+_BASE64_GROWTH = 4 / 3
 
 
 class ImageLayout:
@@ -37,6 +41,7 @@ class ImageLayout:
         self._context = stock.model_config.max_model_len
         self._servers_options = stock.model_config.multimodal_config.mm_processor_kwargs or {}
         self._takes_embeddings = stock.model_config.enable_prompt_embeds
+        self._reply_bytes_a_token = 0.0
         self._pixelless = PixellessProcessor(stock)
         self._expansions = Expansions(processor, self._pixelless, self.family, cache_bytes * 3 // 4)
         self._verdicts = Verdicts(cache_bytes // 4)
@@ -62,6 +67,9 @@ class ImageLayout:
             raise StepAside("options")
         unread = list(filter(is_unjudged, sent))
         expansions = self._expand(images, names, options, bool(unread), run)
+        if payload == "tensors":
+            tokens = sum([one.token_count for one in expansions])
+            check_reply_size(tokens * self._reply_bytes_a_token, self._limits)
         if payload == "tensors" or (payload == "metadata" and not self.family.has_all_metadata):
             raise StepAside("tensors")
         if unread:
@@ -75,12 +83,22 @@ class ImageLayout:
         own = prompt | {"prompt_token_ids": list(ids[:])}
         return self._pixelless.apply(own, [one.processed for one in expansions], hashes, params)
 
-    def with_pixels(self, prompt: Json) -> Json:
+    def with_pixels(self, prompt: Json, run: Run) -> Json:
         """The prompt as it would be without `header_reader`."""
         media = prompt["multi_modal_data"]
         if type(images := media.get("image")) is not list:
             return prompt
+        for image in filter(is_pixelless, images):
+            run.media.before_decoding(prod(image.media.size))
         return prompt | {"multi_modal_data": media | {"image": list(map(decoded, images))}}
+
+    def learn_tensor_size(self, engine_input: Json) -> None:
+        """From what the processor has made. A worker's warm-up gives the first figure."""
+        items, spans = engine_input["mm_kwargs"], engine_input["mm_placeholders"]
+        for item, span in zip(items.get("image", ()), spans.get("image", ()), strict=False):
+            tensors = [one.data for one in (item or {}).values() if isinstance(one.data, Tensor)]
+            if size := sum([one.nbytes for one in tensors]) * _BASE64_GROWTH / span.length:
+                self._reply_bytes_a_token = min(self._reply_bytes_a_token or size, size)
 
     def _expand(
         self, images: list[Any], names: Names | None, options: Json, has_unread: bool, run: Run

@@ -1,6 +1,7 @@
 """Decodes a file that cannot be judged by its header, once, and remembers what that showed."""
 
 import hashlib
+from math import prod
 
 from cachetools import LRUCache
 from vllm.multimodal.media import MediaWithBytes
@@ -25,6 +26,7 @@ class Verdicts:
         verdict = self._by_digest.get(digest)
         run.report.caches.append(("verdicts", 1, 0) if verdict else ("verdicts", 0, 1))
         if verdict is None:
+            run.media.before_decoding(prod(picture.size))
             run.stepped_aside("image_layout", picture.decode_reason)
             with blaming_the_request():
                 whole = decoded(image)

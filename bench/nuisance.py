@@ -1,0 +1,80 @@
+"""The soak's other clients: they stall, or send requests that would cost a gigabyte."""
+
+import json
+import random
+import threading
+from collections import Counter
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import grpc
+import psutil
+
+from tests.support import stallers
+from tests.support.bodies import chat, look, picture
+from tests.support.costly import costly_requests
+from tests.support.processes import Sidecar
+from tokenside.client import CallError
+
+_MIB = 1 << 20
+_CLIENTS_A_WAVE = 12
+
+
+class Nuisance(threading.Thread):
+    def __init__(self, sidecar: Sidecar) -> None:
+        super().__init__(daemon=True)
+        self.counts, self.done = Counter(), threading.Event()
+        self._sidecar, self._costly = sidecar, list(costly_requests().values())
+        large = json.dumps(chat("Hi", user="x" * 30 * _MIB)).encode()
+        tensors = look(picture((1920, 1080)), mm_payload="tensors")
+        packed, port, address = stallers.gzipped(large), sidecar.port, sidecar.address
+        self._stallers = [
+            lambda: stallers.half_sent_http(port, large),
+            lambda: stallers.half_sent_http(port, packed, "Content-Encoding: gzip\r\n"),
+            lambda: stallers.half_sent_grpc(address, 30 * _MIB),
+            lambda: stallers.unread_http(port, tensors),
+            lambda: stallers.unread_grpc(address, tensors),
+        ]
+
+    def run(self) -> None:
+        chance = random.Random(2)
+        with ExitStack() as open_clients:  # Only the server may end them.
+            while not self.done.wait(1):
+                stall = self._stallers[self.counts["stalled clients"] // _CLIENTS_A_WAVE % 5]
+                for _ in range(_CLIENTS_A_WAVE):
+                    with suppress(OSError):
+                        open_clients.enter_context(closing(stall()))
+                    self.counts["stalled clients"] += 1
+                for request in chance.sample(self._costly, 2):
+                    try:
+                        request.send(self._sidecar.client)
+                        self.counts["costly requests served"] += 1
+                    except (CallError, grpc.RpcError):
+                        self.counts["costly requests refused"] += 1
+
+
+class MemoryCap(threading.Thread):
+    """Kills the sidecar if its processes together pass the cap, as a container's limit would."""
+
+    def __init__(self, sidecar: Sidecar, cap_mb: float) -> None:
+        super().__init__(daemon=True)
+        self._sidecar, self._cap_mb = sidecar, cap_mb
+        self.peak_mb, self.done = 0.0, threading.Event()
+
+    def run(self) -> None:
+        while self.peak_mb < self._cap_mb and not self.done.wait(1):
+            self.peak_mb = max(self.peak_mb, sum(map(_most_mb, self._sidecar.processes())))
+        if self.peak_mb >= self._cap_mb:
+            self._sidecar.popen.kill()
+
+
+def _most_mb(process: psutil.Process) -> float:
+    """Its PSS, plus what it has had above its present size since the last look."""
+    try:
+        share = process.memory_full_info().pss
+        lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    except (OSError, psutil.Error):
+        return 0
+    sizes = {line[:5]: int(line.split()[1]) for line in lines if line.startswith("Vm")}
+    return (share + 1024 * (sizes.get("VmHWM", 0) - sizes.get("VmRSS", 0))) / 1e6

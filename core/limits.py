@@ -1,0 +1,103 @@
+"""Refuses a request that has too much of something, before that costs much."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .errors import Reason, RequestError
+from .requests import Json
+from .settings import MIB, Limits
+
+_OPENS_A_VALUE = b",", b"[", b"{"
+
+
+def past_limit(what: str, flag: str, field: str | None = None) -> RequestError:
+    return RequestError(f"{what}. Send less, or raise {flag}.", field, Reason.LIMIT_EXCEEDED)
+
+
+def check_counts(body: Json, limits: Limits) -> Json:
+    messages, count = body.get("messages") or body.get("input"), list_length(body.get("tools"))
+    if isinstance(messages, list):
+        check_message_count(len(messages), limits)
+        count += sum(map(parts_in, messages))
+    check_part_count(count, limits)
+    return body
+
+
+def parts_in(message: object) -> int:
+    if type(message) is not dict:
+        return 0
+    return list_length(message.get("content")) + list_length(message.get("tool_calls"))
+
+
+def list_length(value: object) -> int:
+    return len(value) if type(value) is list else 0
+
+
+def check_message_count(count: int, limits: Limits) -> None:
+    if count > limits.max_messages:
+        what = f"messages has {count} entries, and the limit is {limits.max_messages}"
+        raise past_limit(what, "--max-messages", "messages")
+
+
+def check_part_count(count: int, limits: Limits) -> None:
+    if count > limits.max_parts:
+        what = f"The request has {count} content parts, tool calls and tools"
+        raise past_limit(f"{what}, and the limit is {limits.max_parts}", "--max-parts")
+
+
+def check_reply_size(size: float, limits: Limits) -> None:
+    if size > limits.max_reply_mb * MIB:
+        what = (
+            f"The reply would take {size / MIB:.0f} MiB, and the limit is {limits.max_reply_mb:g}"
+        )
+        raise past_limit(what, "--max-reply-mb")
+
+
+def check_value_count(count: int, limits: Limits) -> None:
+    if count > limits.max_json_values:
+        what = f"The request has more than {limits.max_json_values} values, such as token IDs"
+        raise past_limit(what, "--max-json-values")
+
+
+def may_have_too_many_values(text: bytes, limits: Limits) -> bool:
+    """Quick, since it counts inside strings too."""
+    return len(text) > limits.max_json_values and _openers_in(text) > limits.max_json_values
+
+
+def check_json_values(texts: Iterable[bytes], limits: Limits) -> None:
+    """Parsed, a value takes up to fifty times the bytes of its JSON."""
+    count = 0
+    for text in texts:
+        if json.detect_encoding(text) != "utf-8":
+            check_value_count(count := count + _openers_in(text), limits)
+            continue
+        at, in_string = 0, False
+        while chunk := text[at : at + MIB].replace(b"\\\\", b"__"):
+            at += MIB + chunk.endswith(b"\\")
+            parts = chunk.replace(b'\\"', b"").split(b'"')
+            count += max(_openers_in(b"".join(parts[in_string::2])), len(parts) // 4)
+            check_value_count(count, limits)
+            in_string ^= len(parts) % 2 == 0
+
+
+def check_arguments(arguments: Iterable[str], limits: Limits) -> None:
+    """vLLM parses those of earlier tool calls."""
+    check_json_values((text.encode(errors="replace") for text in arguments), limits)
+
+
+def arguments_in(body: Json) -> Iterator[str]:
+    items: Any = body.get("messages") or body.get("input")
+    for item in _objects(items):
+        functions = [call.get("function") for call in _objects(item.get("tool_calls"))]
+        for holder in _objects([item, *functions]):
+            if type(holder.get("arguments")) is str:
+                yield holder["arguments"]
+
+
+def _objects(items: object) -> list[Json]:
+    return [one for one in items if type(one) is dict] if type(items) is list else []
+
+
+def _openers_in(text: bytes) -> int:
+    return sum(map(text.count, _OPENS_A_VALUE))

@@ -1,0 +1,26 @@
+"""The LoRA adapters that vLLM's flags declare, and which of them a request gets."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+
+from vllm.lora.request import LoRARequest
+
+
+def declared_adapters(flags: Namespace) -> dict[str, LoRARequest]:
+    """One of `--default-mm-loras` has its modality for a name."""
+    paths = {lora.name: lora.path for lora in flags.lora_modules or ()}
+    paths |= flags.default_mm_loras or {}
+    return {
+        name: LoRARequest(name, number, path)
+        for number, (name, path) in enumerate(paths.items(), 1)
+    }
+
+
+def adapter_for(
+    adapters: Mapping[str, LoRARequest], model: str | None, modalities: Iterable[str]
+) -> LoRARequest | None:
+    """The one that the request names, or else the only one that is named after its media."""
+    if model and model in adapters:
+        return adapters[model]
+    defaults = [adapters[modality] for modality in modalities if modality in adapters]
+    return defaults[0] if len(defaults) == 1 else None

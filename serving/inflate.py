@@ -1,0 +1,49 @@
+"""Inflates a compressed body once it is whole, in steps, and within the budget."""
+
+import asyncio
+import zlib
+
+from ..core.errors import Reason, RequestError
+from ..core.settings import MIB, ServerSettings
+from .budget import Holding
+
+_GZIP_OR_ZLIB, _BARE = zlib.MAX_WBITS + 32, -zlib.MAX_WBITS
+_INPUT_STEP_BYTES = 64 << 10
+
+
+def looks_compressed(body: bytes) -> bool:
+    """No request of ours begins as gzip or zlib do."""
+    is_zlib = body[:1] == b"x" and int.from_bytes(body[:2]) % 31 == 0
+    return is_zlib or body.startswith(b"\x1f\x8b")
+
+
+async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> bytes:
+    is_wrapped = looks_compressed(body) or (body[:1] and body[0] & 0xF == 8)
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB if is_wrapped else _BARE)
+    pieces, size, read = list[bytes](), 0, 0
+    while not inflater.eof:
+        if not (rest := inflater.unconsumed_tail):
+            rest = body[read : (read := read + _INPUT_STEP_BYTES)]
+        try:
+            pieces.append(inflater.decompress(rest, MIB))
+        except zlib.error:
+            raise wrongly_encoded() from None
+        if not (rest or pieces[-1]):
+            raise wrongly_encoded()
+        if (size := size + len(pieces[-1])) > settings.max_body_bytes:
+            raise too_large(settings)
+        holding.resize(len(body) + size)
+        await asyncio.sleep(0)
+    return b"".join(pieces)
+
+
+def wrongly_encoded() -> RequestError:
+    return RequestError("The body is cut short or wrongly encoded.", "body")
+
+
+def too_large(settings: ServerSettings) -> RequestError:
+    return RequestError(
+        f"The body is over {settings.max_body_mb:g} MiB. Send less, or raise --max-body-mb.",
+        "body",
+        Reason.BODY_TOO_LARGE,
+    )

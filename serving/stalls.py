@@ -1,0 +1,77 @@
+"""Drops clients that stop sending a request or reading a reply."""
+
+import asyncio
+import mmap
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from ..core.errors import Reason, RequestError
+from ..core.heap import release_freed_memory
+from ..core.settings import MIB
+from .budget import Budget
+
+# Time is counted in ticks, so that no client is blamed while the server itself is held up.
+_TICK_SECONDS = 0.05
+_SECONDS_WHEN_SHORT_OF_ROOM = 2
+_SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
+
+
+class Transfer(msgspec.Struct, eq=False):
+    """A wait for a client."""
+
+    drop: Callable[[RequestError], None]
+    first_tick: int
+    size: int | None
+    """A large one gets more time. None for a gRPC message that is still arriving."""
+
+
+class Stalls:
+    def __init__(self, budget: Budget, timeout: float) -> None:
+        self._budget, self._timeout = budget, timeout
+        self._open: set[Transfer] = set()
+        self._tick = 0
+
+    def begin(self, drop: Callable[[RequestError], None], size: int | None) -> Transfer:
+        self._open.add(transfer := Transfer(drop, self._tick, size))
+        return transfer
+
+    def end(self, transfer: Transfer) -> None:
+        self._open.discard(transfer)
+
+    async def watch(self) -> None:
+        budget, usual_bytes, refusals = self._budget, 0, 0
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            is_short, refusals = budget.refusals > refusals, budget.refusals
+            self._drop_stalled(is_short or budget.held > budget.limit * 3 // 4)
+            # gRPC does not say how much of a message has come, so the process's growth must.
+            slow = [one for one in self._open if one.size is None and one.first_tick < self._tick]
+            if not (slow and usual_bytes):
+                usual_bytes = _resident_bytes() - budget.held
+            elif len(slow) > 1 and _resident_bytes() - usual_bytes > budget.limit:
+                for transfer in slow:
+                    self._drop(transfer, budget.refusal())
+                await asyncio.sleep(_TICK_SECONDS)
+                release_freed_memory()
+                usual_bytes = 0
+            self._tick += 1
+
+    def _drop_stalled(self, is_short_of_room: bool) -> None:
+        seconds = self._timeout
+        if is_short_of_room:
+            seconds = min(seconds, _SECONDS_WHEN_SHORT_OF_ROOM)
+        for transfer in list(self._open):
+            allowed = seconds * (1 + (transfer.size or 0) / _SLOWEST_BYTES_A_TIMEOUT)
+            if (self._tick - transfer.first_tick) * _TICK_SECONDS > allowed:
+                message = f"The client stalled for {seconds:g} s (--client-timeout)."
+                self._drop(transfer, RequestError(message, None, Reason.CLIENT_STALLED))
+
+    def _drop(self, transfer: Transfer, why: RequestError) -> None:
+        self.end(transfer)
+        transfer.drop(why)
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
