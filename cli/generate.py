@@ -21,6 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     count = bounded(int, 1)
     add = Group(parser, "generating", GenerationSettings).add
     add("--max-concurrency", "N", "calls that may be open at once", type=count)
+    add("--max-decoded-pixels", "N", "pixels in an image's source", type=count)
     add("--max-choices", "N", "choices that all open calls may have", type=count)
     add(
         "--idle-unload",

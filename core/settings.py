@@ -106,6 +106,7 @@ class GenerationSettings:
     hash_model: str | None = None
     max_concurrency: int = 1024
     max_choices: int = MAX_CHOICES
+    max_decoded_pixels: int = Limits().max_decoded_pixels
     idle_unload: float = 0
     chunking: Chunking = field(default_factory=Chunking)
     logs: LogSettings = LogSettings()

@@ -18,7 +18,7 @@ from ..core.settings import ServerSettings
 from .access import check_api_key
 from .budget import Budget, Holding
 from .counting import count_soon
-from .stalls import Stalls
+from .stalls import Patience, Stalls
 
 if TYPE_CHECKING:
     from .traces import Traces
@@ -77,7 +77,9 @@ class Calls:
                 "The server is still starting. Wait for its health check.", None, Reason.NOT_READY
             )
 
-    async def unless_stalled(self, moving: Awaitable[T], size: int | None = 0) -> T:
+    async def unless_stalled(
+        self, moving: Awaitable[T], patience: Patience, size: int | None = 0
+    ) -> T:
         """Waits for a client to send or read. Raises `RequestError` if it is dropped."""
         task, dropped = asyncio.current_task(), list[RequestError]()
         assert task
@@ -86,7 +88,7 @@ class Calls:
             dropped.append(why)
             task.cancel()
 
-        transfer = self.stalls.begin(drop, size)
+        transfer = self.stalls.begin(drop, size, patience)
         try:
             return await moving
         except asyncio.CancelledError:

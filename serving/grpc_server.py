@@ -19,9 +19,10 @@ from ..core.errors import RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
 from .errors import Context, abort
-from .hang_up import hang_up
+from .hang_up import hang_up_soon
 from .inflate import inflate, looks_compressed
 from .messages import parse
+from .stalls import Patience
 
 Unary = Callable[[Call, bytes], Awaitable[bytes]]
 Stream = Callable[[Call, bytes, Callable[[bytes], Awaitable[None]]], Awaitable[None]]
@@ -56,7 +57,7 @@ class GrpcServer:
         async def answer(call: Call, context: Context) -> None:
             async def send(reply: bytes) -> None:
                 call.holding.resize(0)  # The request has been taken in.
-                await self._calls.unless_stalled(context.write(reply))
+                await self._calls.unless_stalled(context.write(reply), Patience.TIMEOUT)
 
             await handle(call, await self._request(call, context), send)
             call.holding.resize(0)
@@ -95,12 +96,12 @@ class GrpcServer:
         return serve
 
     async def _request(self, call: Call, context: Context) -> bytes:
-        if (request := await self._next_message(call, context)) is None:
+        if (request := await self._next_message(call, context, Patience.TIMEOUT)) is None:
             raise RequestError("The call has no message.")
         return request
 
-    async def _next_message(self, call: Call, context: Context) -> bytes | None:
-        message = await self._calls.unless_stalled(context.read(), None)
+    async def _next_message(self, call: Call, context: Context, patience: Patience) -> bytes | None:
+        message = await self._calls.unless_stalled(context.read(), patience, None)
         if not isinstance(message, bytes):
             return None
         call.holding.resize(len(message))
@@ -110,7 +111,9 @@ class GrpcServer:
 
     def _hold_until_read(self, call: Call, context: Context, size: int) -> None:
         stalls, task = self._calls.stalls, asyncio.current_task()
-        transfer = stalls.begin(lambda _why: hang_up(context.peer()), size)
+        transfer = stalls.begin(
+            lambda _why: hang_up_soon(context.peer()), size, Patience.WHILE_THERE_IS_ROOM
+        )
 
         def release(_task: object) -> None:
             stalls.end(transfer)
@@ -125,12 +128,14 @@ class GrpcServer:
         reflect = reflection.aio.ReflectionServicer(names).ServerReflectionInfo
 
         async def check_or_watch(handle: Any, _requests: object, context: Context) -> Any:
-            request = await self._read_apart(health_pb2.HealthCheckRequest, context)
+            request = await self._read_apart(
+                health_pb2.HealthCheckRequest, context, Patience.TIMEOUT
+            )
             return await handle(request or health_pb2.HealthCheckRequest(), context)
 
         async def questions(context: Context) -> AsyncIterator[Any]:
             kind = reflection_pb2.ServerReflectionRequest
-            while (question := await self._read_apart(kind, context)) is not None:
+            while (question := await self._read_apart(kind, context, Patience.ENDLESS)) is not None:
                 yield question
 
         async def describe(_requests: object, context: Context) -> None:
@@ -148,10 +153,10 @@ class GrpcServer:
             },
         )
 
-    async def _read_apart(self, kind: Any, context: Context) -> Any:
+    async def _read_apart(self, kind: Any, context: Context, patience: Patience) -> Any:
         call = self._calls.begin("", {})
         try:
-            message = await self._next_message(call, context)
+            message = await self._next_message(call, context, patience)
             return None if message is None else parse(kind, message)
         except RequestError as error:
             await abort(context, error, call.id)

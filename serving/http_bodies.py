@@ -1,5 +1,8 @@
 """Reads requests' bodies and writes replies over HTTP, within the budget and the time limit."""
 
+from collections.abc import Awaitable
+from typing import TypeVar
+
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
@@ -7,6 +10,9 @@ from ..core.errors import MALFORMED, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
 from .inflate import inflate, too_large, wrongly_encoded
+from .stalls import Patience
+
+T = TypeVar("T")
 
 _PIECE_BYTES = 256 << 10
 """A client has `--client-timeout` to move this much."""
@@ -29,7 +35,7 @@ class HttpBodies:
         try:
             while not request.content.at_eof():
                 reading = self._next_piece(call, request)
-                pieces.append(await self._calls.unless_stalled(reading))
+                pieces.append(await self._unless_stalled(reading))
         except (web.RequestPayloadError, HttpProcessingError):
             raise wrongly_encoded() from None
         body = b"".join(pieces)
@@ -43,19 +49,22 @@ class HttpBodies:
         body, transport = whole.body, request.transport
         if not (isinstance(body, bytes) and len(body) > _PIECE_BYTES and transport):
             await whole.prepare(request)
-            await self._calls.unless_stalled(whole.write_eof())
+            await self._unless_stalled(whole.write_eof())
             return whole
         response = web.StreamResponse(status=whole.status, headers=whole.headers)
         response.content_length = len(body)
         if whole.keep_alive is False:
             response.force_close()
-        transport.set_write_buffer_limits(0)
+        transport.set_write_buffer_limits(1)  # With 0, uvloop's TLS would never write again.
         await response.prepare(request)
         for start in range(0, len(body), _PIECE_BYTES):
             piece = memoryview(body)[start : start + _PIECE_BYTES]
-            await self._calls.unless_stalled(response.write(piece))
-        await self._calls.unless_stalled(response.write_eof())
+            await self._unless_stalled(response.write(piece))
+        await self._unless_stalled(response.write_eof())
         return response
+
+    def _unless_stalled(self, moving: Awaitable[T]) -> Awaitable[T]:
+        return self._calls.unless_stalled(moving, Patience.WHILE_THERE_IS_ROOM)
 
     async def _next_piece(self, call: Call, request: web.Request) -> bytes:
         chunks, goal = [], call.holding.size + _PIECE_BYTES

@@ -16,6 +16,7 @@ from .calls import Call, Calls
 from .counting import current_metrics
 from .errors import error_response
 from .http_bodies import HttpBodies
+from .stalls import Patience
 
 Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
 
@@ -54,7 +55,7 @@ class HttpServer:
         return await self._bodies.read_json(call, request)
 
     async def unless_stalled(self, writing: Awaitable[None]) -> None:
-        await self._calls.unless_stalled(writing)
+        await self._calls.unless_stalled(writing, Patience.TIMEOUT)
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None, admin: bool) -> None:
         routes = [

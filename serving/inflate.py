@@ -9,6 +9,7 @@ from .budget import Holding
 
 _GZIP_OR_ZLIB, _BARE = zlib.MAX_WBITS + 32, -zlib.MAX_WBITS
 _INPUT_STEP_BYTES = 64 << 10
+_PIECE_OVERHEAD_BYTES = 1024  # So that the budget ends a body of a million empty members.
 
 
 def looks_compressed(body: bytes) -> bool:
@@ -21,8 +22,11 @@ async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> by
     is_wrapped = looks_compressed(body) or (body[:1] and body[0] & 0xF == 8)
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB if is_wrapped else _BARE)
     pieces, size, read = list[bytes](), 0, 0
-    while not inflater.eof:
-        if not (rest := inflater.unconsumed_tail):
+    while not inflater.eof or inflater.unused_data or read < len(body):
+        rest = inflater.unconsumed_tail
+        if inflater.eof:  # A gzip file may have several members.
+            rest, inflater = inflater.unused_data, zlib.decompressobj(_GZIP_OR_ZLIB)
+        if not rest:
             rest = body[read : (read := read + _INPUT_STEP_BYTES)]
         try:
             pieces.append(inflater.decompress(rest, MIB))
@@ -32,7 +36,7 @@ async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> by
             raise wrongly_encoded()
         if (size := size + len(pieces[-1])) > settings.max_body_bytes:
             raise too_large(settings)
-        holding.resize(len(body) + size)
+        holding.resize(len(body) + size + _PIECE_OVERHEAD_BYTES * len(pieces))
         await asyncio.sleep(0)
     return b"".join(pieces)
 

@@ -3,6 +3,7 @@
 import asyncio
 import mmap
 from collections.abc import Callable
+from enum import Enum, auto
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,13 @@ _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
 
 
+class Patience(Enum):
+    WHILE_THERE_IS_ROOM = auto()
+    """For a transfer that holds a part of the budget."""
+    TIMEOUT = auto()
+    ENDLESS = auto()
+
+
 class Transfer(msgspec.Struct, eq=False):
     """A wait for a client."""
 
@@ -25,6 +33,7 @@ class Transfer(msgspec.Struct, eq=False):
     first_tick: int
     size: int | None
     """A large one gets more time. None for a gRPC message that is still arriving."""
+    patience: Patience
 
 
 class Stalls:
@@ -33,8 +42,10 @@ class Stalls:
         self._open: set[Transfer] = set()
         self._tick = 0
 
-    def begin(self, drop: Callable[[RequestError], None], size: int | None) -> Transfer:
-        self._open.add(transfer := Transfer(drop, self._tick, size))
+    def begin(
+        self, drop: Callable[[RequestError], None], size: int | None, patience: Patience
+    ) -> Transfer:
+        self._open.add(transfer := Transfer(drop, self._tick, size, patience))
         return transfer
 
     def end(self, transfer: Transfer) -> None:
@@ -59,10 +70,10 @@ class Stalls:
             self._tick += 1
 
     def _drop_stalled(self, is_short_of_room: bool) -> None:
-        seconds = self._timeout
-        if is_short_of_room:
-            seconds = min(seconds, _SECONDS_WHEN_SHORT_OF_ROOM)
-        for transfer in list(self._open):
+        for transfer in [one for one in self._open if one.patience is not Patience.ENDLESS]:
+            seconds = self._timeout
+            if is_short_of_room and transfer.patience is Patience.WHILE_THERE_IS_ROOM:
+                seconds = min(seconds, _SECONDS_WHEN_SHORT_OF_ROOM)
             allowed = seconds * (1 + (transfer.size or 0) / _SLOWEST_BYTES_A_TIMEOUT)
             if (self._tick - transfer.first_tick) * _TICK_SECONDS > allowed:
                 message = f"The client stalled for {seconds:g} s (--client-timeout)."

@@ -86,14 +86,17 @@ class Pool:
             for worker in self.workers:
                 if worker.free and worker.pid == job.only_for:
                     worker.start(
-                        job, Allowance.FULL if self.has_allowance_left() else Allowance.NONE
+                        job, Allowance.FULL if self.may_be_heavy_on([worker]) else Allowance.NONE
                     )
                     return True
         return False
 
-    def has_allowance_left(self) -> bool:
-        taken = [worker for worker in self.workers if worker.running and worker.may_be_heavy]
-        return len(taken) < max(self._size - 1, 1)
+    def may_be_heavy_on(self, some: list[WorkerLink]) -> list[WorkerLink]:
+        """Those of these workers that may have a job with an allowance."""
+        taken = [worker for worker in self.workers if worker.jobs and worker.may_be_heavy]
+        if len(taken) < max(self._size - 1, 1):
+            return some
+        return [worker for worker in some if worker in taken]
 
     def end(self, worker: WorkerLink, reason: str) -> None:
         """Its jobs that have not failed go back into the queue."""
@@ -106,13 +109,16 @@ class Pool:
 
     def _dispatch(self) -> None:
         while self.backlog and (free := [worker for worker in self.workers if worker.free]):
-            may_be_heavy = self.has_allowance_left()
-            if (job := self.backlog.take(heavy_too=may_be_heavy)) is None:
+            for_heavy = self.may_be_heavy_on(free)
+            if (job := self.backlog.take(heavy_too=bool(for_heavy))) is None:
                 return
-            allowance = Allowance.UNTIL_IT_WAITS if may_be_heavy else Allowance.NONE
+            worker = self._choose(job, for_heavy if job.heavy else free)
             if job.heavy or self._size == 1:
-                allowance = Allowance.FULL
-            self._choose(job, free).start(job, allowance)
+                worker.start(job, Allowance.FULL)
+            else:
+                worker.start(
+                    job, Allowance.UNTIL_IT_WAITS if worker in for_heavy else Allowance.NONE
+                )
 
     def _choose(self, job: Job, free: list[WorkerLink]) -> WorkerLink:
         """The worker that knows the conversation, or else the one whose CPU caches are warmest.

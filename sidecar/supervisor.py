@@ -1,5 +1,6 @@
 """In a worker: tells the front what a job has found that it needs."""
 
+from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ class JobSupervisor(Supervisor):
         self._expected_seconds = 0.0
         self.waits = 0
         """The downloads that are under way."""
-        self.is_heavy = False
+        self.is_heavy = self.is_cancelled = False
 
     def expect(self, seconds: float) -> None:
         self._expected_seconds += seconds
@@ -26,6 +27,8 @@ class JobSupervisor(Supervisor):
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
+        if self.is_cancelled:
+            raise CancelledError
         self.waits += 1
         if self.waits == 1:
             self._channel.send(Waiting(self._id, True))

@@ -44,12 +44,16 @@ class Watchdog:
         if job.seconds + now - worker.since > self._settings.render_timeout:
             job.fail(timed_out(self._settings))
             pool.end(worker, "timeout")
-        elif job.left_at and now - job.left_at > _PATIENCE_SECONDS and pool.backlog:
+        elif (
+            job.left_at
+            and now - max(job.left_at, worker.since) > _PATIENCE_SECONDS
+            and pool.backlog
+        ):
             pool.end(worker, "abandoned")
         elif not job.work.allowance and now - worker.since > _SURELY_HEAVY_SECONDS:
             # It has met heavy work that the worker could not foresee.
             oldest = pool.backlog.oldest_light()
-            if pool.has_allowance_left():
+            if pool.may_be_heavy_on([worker]):
                 job.work.allowance = Allowance.UNTIL_IT_WAITS
             elif oldest and now - max(oldest.arrived, worker.since) > _PATIENCE_SECONDS:
                 job.heavy = True

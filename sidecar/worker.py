@@ -59,6 +59,7 @@ class _Worker:
             self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
         elif head.id in self._tasks:
             task, supervisor = self._tasks[head.id]
+            supervisor.is_cancelled = True
             if supervisor.waits:  # Otherwise one of vLLM's threads would go on with it, unwatched.
                 task.cancel()
 

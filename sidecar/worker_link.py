@@ -35,7 +35,7 @@ class WorkerLink:
 
     @property
     def may_be_heavy(self) -> bool:
-        return any([job.work.allowance for job in self.running.values()])  # noqa: C419
+        return any([job.work.allowance for job in self.jobs.values()])  # noqa: C419
 
     def start(self, job: Job, allowance: Allowance) -> None:
         job.work.may_share, job.work.allowance = not self.jobs, allowance

@@ -93,6 +93,12 @@ def test_a_certificate_and_a_key_open_both_doors(locked):
     assert json.loads(out)["token_ids"] == ids
 
 
+def test_a_large_reply_passes_through_tls(locked):
+    body = {"prompt": [[1000] * 4000] * 200}
+    _, reply, _ = http_call(locked.port, "/v1/completions/render", body, KEY, locked.tls())
+    assert [one["token_ids"] for one in json.loads(reply)] == body["prompt"]
+
+
 @pytest.mark.parametrize("key", [None, "firs", "first,second"])
 def test_a_wrong_key_is_refused(locked, key):
     with locked.connect(api_key=key) as client:

@@ -6,6 +6,7 @@ import pytest
 from tokenside.client import CallError
 
 from .support.bodies import ask, colour, picture
+from .support.costly import flat
 from .support.engines import ONE_TILE, Generator, KvEvents, text_of, together
 from .support.folders import SMOLVLM
 from .support.processes import Sidecar
@@ -46,6 +47,12 @@ def test_a_repeated_image_on_an_engine_that_has_not_seen_it(rig):
     assert len(prompt.block_hashes.low_bits) == 2
     assert answer(rig, prompt)
     rig[2].wait_for(prompt.block_hashes.low_bits)
+
+
+def test_a_source_that_is_too_large_to_decode(rig):
+    prompt = render(rig, ask(flat(13_000, "1", "png")), "SOURCE")
+    with pytest.raises(CallError, match="--max-decoded-pixels"):
+        answer(rig, prompt)
 
 
 def changed(feature, change):

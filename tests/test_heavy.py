@@ -30,7 +30,7 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="module")
 def sidecar():
-    flags = "--workers 2 --media-timeout 2 --render-timeout 12 --trust-request-chat-template"
+    flags = "--workers 2 --media-timeout 2 --render-timeout 20 --trust-request-chat-template"
     with Sidecar(folders.model("qwen2.5-vl"), *flags.split(), *LOOPBACK, env=ENVIRONMENT) as server:
         yield server
 
@@ -55,7 +55,10 @@ def begin(sidecar, body):
 
 
 def wait_until_busy(sidecar, count):
-    wait_for(lambda: sum(worker.cpu_percent(0.1) > 20 for worker in sidecar.workers()) == count)
+    before = {worker: worker.cpu_times().user for worker in sidecar.workers()}
+    wait_for(
+        lambda: sum(one.cpu_times().user > then + 0.2 for one, then in before.items()) == count
+    )
 
 
 def test_costly_requests_are_refused_in_little_memory(sidecar):
@@ -64,8 +67,10 @@ def test_costly_requests_are_refused_in_little_memory(sidecar):
         with pytest.raises((CallError, grpc.RpcError), match=f"(?s)INVALID_ARG.*({request.words})"):
             request.send(sidecar.client)
         assert peak_mib() < 300, name
+    peak_mib = watch_peak(*(process.pid for process in sidecar.processes()))
     with pytest.raises(CallError, match="--max-decoded-pixels"):
         sidecar.client.chat(look(flat(13_000, "P", "gif")))
+    assert peak_mib() < 300
 
 
 def test_what_users_really_send_is_within_the_limits(sidecar):
@@ -129,6 +134,17 @@ def test_a_request_that_proves_heavy_after_its_download_is_not_fetched_again(sid
         assert len(host.hits) == 1
 
 
+def test_heavy_requests_that_download_share_one_worker(sidecar, threads):
+    with MediaHost() as host:
+        bodies = [look(host.url(picture(), delay=60), user="x" * (9 << 20)) for _ in range(4)]
+        calls = [threads.submit(sidecar.client.chat, body) for body in bodies]
+        wait_for(lambda: len(host.hits) == 4)
+        ports = [{one.raddr.port for one in w.net_connections("tcp")} for w in sidecar.workers()]
+        host.release.set()
+        assert all(call.result().features for call in calls)
+    assert sum(host.server_port in some for some in ports) == 1
+
+
 def test_unforeseen_work_gives_way_to_text_and_ends_once_its_callers_have_left(sidecar, threads):
     endless = [begin(sidecar, ENDLESS) for _ in range(2)]
     wait_until_busy(sidecar, 2)
@@ -163,9 +179,9 @@ def test_a_host_is_not_blamed_while_its_worker_is_held_up(sidecar, threads):
 
 def test_downloads_do_not_restart_a_batchs_time(sidecar, threads):
     with MediaHost() as host, pytest.raises(CallError) as caught:
-        sidecar.client.batch([look(host.url(picture(), delay=1)) for _ in range(30)])
+        sidecar.client.batch([look(host.url(picture(), delay=1)) for _ in range(40)])
     assert caught.value.reason == "RENDER_TIMEOUT"
-    assert len(host.hits) < 15
+    assert len(host.hits) < 25
 
 
 def test_health_fails_while_no_worker_can_be_started(sidecar, threads):

@@ -40,6 +40,7 @@ from .support.stallers import (
 MIB = 1 << 20
 TENSORS = look(picture((1920, 1080)), mm_payload="tensors")  # 13 MB, and 17 in base64.
 LARGE = json.dumps(chat("Hi", user="x" * 30 * MIB)).encode()
+MOST_GROWTH_MIB = 400
 GZIP = "Content-Encoding: gzip\r\n"
 
 
@@ -65,7 +66,7 @@ def stalled(sidecar):
         assert sidecar.client.chat(chat("Hi")).token_ids
         wait_for(lambda: not held(sidecar) and not sidecar.metrics()["tokenside_queue_depth"])
         assert sidecar.client.chat(LARGE).token_ids
-    assert peak_mib() < 400
+    assert peak_mib() < MOST_GROWTH_MIB
 
 
 def held(sidecar):
@@ -92,8 +93,8 @@ def test_half_sent_plain_uploads(sidecar, stalled):
 
 @pytest.mark.parametrize("method", [METHOD, "/grpc.health.v1.Health/Check"])
 def test_half_sent_grpc_messages(sidecar, stalled, method):
-    for _ in range(30):
-        stalled(half_sent_grpc(sidecar.address, 30 * MIB, method))
+    clients = [stalled(half_sent_grpc(sidecar.address, 30 * MIB, method)) for _ in range(30)]
+    assert len(clients) * 30 > 2 * MOST_GROWTH_MIB  # Which the fixture holds the server to.
 
 
 def test_a_half_sent_grpc_message_is_dropped_even_if_there_is_room(sidecar, stalled):
@@ -139,6 +140,8 @@ def test_compressed_requests_are_served(sidecar):
     for name, bits in (("gzip", 31), ("deflate", 15), ("deflate", -15)):
         data, headers = zlib.compress(body, wbits=bits), {"Content-Encoding": name}
         assert sidecar.post(ROUTE, data, headers)[1]["token_ids"] == expected
+    members = gzipped(body[:99]) + gzipped(body[99:])
+    assert sidecar.post(ROUTE, members, {"Content-Encoding": "gzip"})[1]["token_ids"] == expected
     request = pb.RenderChatRequest(openai_json=body).SerializeToString()
     check = health_pb2_grpc.HealthStub(sidecar.client.channel).Check
     for compression in (grpc.Compression.Gzip, grpc.Compression.Deflate):

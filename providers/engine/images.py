@@ -12,7 +12,9 @@ from vllm.v1.serial_utils import MsgpackDecoder
 
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest, ImageInput
+from ...core.limits import past_limit
 from ...core.requests import Json
+from ..media.image_files import pixel_count
 from ..upstream.generation import find_image_spans, process_images
 from ..upstream.image_hashes import is_processed
 from ..upstream.image_loader import image_loader
@@ -24,9 +26,9 @@ _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
 class Images:
     """Not for use from two threads at once."""
 
-    def __init__(self, renderer: BaseRenderer, trust_options: bool) -> None:
+    def __init__(self, renderer: BaseRenderer, trust_options: bool, most_pixels: int) -> None:
         self._renderer, self._processor = renderer, renderer.mm_processor
-        self._trust_options = trust_options
+        self._trust_options, self._most_pixels = trust_options, most_pixels
         self._decoder = MsgpackDecoder(t=MultiModalKwargsItem)
         self._embeddings_by_hash = LRUCache[str, int](1 << 16)
         self._placeholder_ids: set[int] = set()
@@ -94,6 +96,10 @@ class Images:
         )
         defaults = self._renderer.model_config.multimodal_config.media_io_kwargs
         media_options = merge_media_io_kwargs(defaults, request.media_io_kwargs) or {}
+        for image in request.images:
+            if (pixels := pixel_count(image.source)) > self._most_pixels:
+                what = f"An image has {pixels} pixels, and the limit is {self._most_pixels}"
+                raise past_limit(what, "--max-decoded-pixels", "prompt.features")
         loader = image_loader(media_options)
         result = process_images(
             self._renderer,

@@ -63,7 +63,8 @@ class EngineModel:
             reasoning_parser=self.config.structured_outputs_config.reasoning_parser or None,
         )
         takes_images = "image" in self.info.modalities
-        self.images = Images(renderer, flags.trust_request_mm_kwargs) if takes_images else None
+        how = flags.trust_request_mm_kwargs, settings.max_decoded_pixels
+        self.images = Images(renderer, *how) if takes_images else None
 
     def start_engine(self) -> AsyncLLM:
         """Blocks until the weights are loaded."""

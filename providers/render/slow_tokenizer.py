@@ -12,9 +12,10 @@ from ...core.requests import Json
 from ...core.settings import MIB, Limits
 from ..media.connector import current_media
 
-SECONDS_A_CHARACTER = 1e-6
+_SECONDS_A_CHARACTER = 1e-6
 _COUNTED_CHARS = 1 << 16
 _BYTES_A_TOKEN = 8
+_PROMPTS_WITH_OFFSETS = 2
 
 
 def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
@@ -27,13 +28,20 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
         return len(tokenizer.encode(text, add_special_tokens=False))
 
     def check(text: str, params: TokenizeParams) -> None:
-        current_media().supervisor.expect(len(text) * SECONDS_A_CHARACTER)
+        media = current_media()
+        media.supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         if params.truncate_prompt_tokens is None and params.max_input_tokens:
             if is_far_over(text, params.max_input_tokens, count):
                 raise past_the_context(params)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:
             what = f"This request needs the slow tokenizer for over {most_bytes} bytes of text"
             raise past_limit(what, "--max-slow-text-mb")
+        if params.return_token_offsets:  # Each prompt's are kept until the last is done.
+            media.characters_with_offsets += len(text)
+            if media.characters_with_offsets > (most := _PROMPTS_WITH_OFFSETS * most_bytes):
+                raise past_limit(
+                    f"Offsets are asked for over {most} characters", "--max-slow-text-mb"
+                )
 
     def guarded(tokenize: Any) -> Any:
         def tokenize_checked(prompt: Json, params: TokenizeParams) -> Any:

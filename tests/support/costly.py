@@ -46,6 +46,10 @@ def costly_requests():
             offsets | {"truncate_prompt_tokens": 9},
             "--max-slow-text-mb",
         ),
+        "100 prompts of 100 KB, with offsets": (
+            offsets | {"prompt": [long_text(100_000)] * 100},
+            "--max-slow-text-mb",
+        ),
         "1,024 prompts with a 500 KB stop": (
             {"prompt": _PROMPTS, "stop": "a" * 500_000},
             "--max-settings-mb",
