@@ -222,8 +222,8 @@ def test_truncation(pair):
             fields["truncate_prompt_tokens"] = limit
             aside = {"tokenizer": "echo"} if "echo" in fields else {}
             pair.renders_if(limit != 0, chat(long, **fields), aside=aside)
-            if pair.name == "llama3.1" and limit in (1, 20) and len(fields) == 1:
-                aside = {"tokenizer": "truncation"}  # It has a BOS to keep.
+            if pair.name == "llama3.1" and limit == 1 and len(fields) == 1:
+                aside = {"tokenizer": "truncation"}  # Its BOS leaves no room for text.
             pair.renders_if(limit != 0, {"prompt": long, **fields}, aside=aside)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from typing import Any, cast
 
@@ -106,5 +107,5 @@ def _prepare() -> None:
         os.environ["VLLM_PLUGINS"] += ",tokenside"
     # Kubernetes sets VLLM_PORT=tcp://... for a Service named vllm, and vLLM wants a number there.
     for name, value in list(os.environ.items()):
-        if name.startswith("VLLM_") and name.endswith("_PORT") and "://" in value:
+        if re.fullmatch(r"VLLM_(\w+_)?PORT", name) and "://" in value:
             del os.environ[name]

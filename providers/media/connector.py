@@ -3,10 +3,8 @@
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import pybase64
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, ImageMediaIO, MediaConnector, MediaIO
 
 from ...core.limits import past_limit
@@ -115,13 +113,10 @@ class _GuardedConnection:
 
 
 class FileIO(MediaIO):
-    """Reads base64 and files as vLLM does for an image."""
+    """Reads base64 and files with vLLM's code for images, so that its errors are refusals."""
 
-    def load_base64(self, media_type: str, data: str) -> Any:
-        return self.load_bytes(pybase64.b64decode(data, validate=True))
-
-    def load_file(self, filepath: Path) -> Any:
-        return self.load_bytes(filepath.read_bytes())
+    load_base64 = ImageMediaIO.load_base64
+    load_file = ImageMediaIO.load_file
 
 
 class DecodingImageIO(FileIO):

@@ -50,7 +50,7 @@ class HarmonyCalls:
 
     def encode_one(self, message: Any, cache_salt: str | None) -> bytes:
         """Harmony takes a millisecond for a message's few marks, so those are remembered."""
-        if not all(type(part) is TextContent for part in message.content):
+        if not all(type(part) is TextContent and _is_text(part.text) for part in message.content):
             return self.encode([message])
         author = message.author
         key = cache_salt, author.role, author.name, message.channel, message.recipient
@@ -129,3 +129,12 @@ class HarmonyCalls:
             tool_server=None,
         )
         return unless_refused(result).messages
+
+
+def _is_text(text: str) -> bool:
+    """Harmony refuses a message with half a surrogate pair, but mends the same text on its own."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
