@@ -1,59 +1,72 @@
-# Targets: `sidecar` (the default) renders on a CPU; `gpu` adds all that `tokenside generate` needs.
-# BASE is any Debian or Ubuntu image with Python 3.11, its venv module and CA certificates.
-ARG BASE=python:3.11-slim-bookworm
+# Targets: `sidecar` (the default) renders on a CPU; `gpu` is vLLM's own image with Tokenside added.
 # A folder of requirements/.
 ARG VLLM=0.35.0
+# Any image with a shell and glibc 2.28 or later. Python comes with torch.
+ARG BASE=debian:bookworm-slim
+# Any such image with micromamba. None of it is kept.
+ARG BUILD_BASE=mambaorg/micromamba:2
+ARG GPU_BASE=vllm/vllm-openai:v${VLLM}
 
-FROM ${BASE} AS tools
-RUN python3 -m venv /opt/uv \
-    && /opt/uv/bin/pip install --quiet --no-cache-dir uv==0.13.15 \
-    && python3 -m venv --without-pip /opt/tokenside
-# A read-only root cannot cache bytecode, so every start would compile torch and vLLM again.
+FROM ${GPU_BASE} AS gpu
+COPY . /tmp/source
+# With vLLM excluded, uv leaves it and torch as they are, and adds only what Tokenside lacks.
+RUN echo vllm | uv pip install --system --no-cache --compile-bytecode --excludes - /tmp/source \
+    && rm -r /tmp/source \
+    && install --directory --owner 10001 --group 0 --mode 770 /cache
+ENV HOME=/cache \
+    XDG_CACHE_HOME=/cache \
+    USER=tokenside \
+    TOKENSIDE_REQUIRE_GPU=1
+USER 10001:10001
+EXPOSE 9090 50052
+ENTRYPOINT ["tokenside"]
+CMD ["--help"]
+
+# PyPI's torch needs 4 GB of CUDA libraries to import, so torch and Python come from conda-forge.
+FROM ${BUILD_BASE} AS python
+USER root
+WORKDIR /src
+COPY requirements/cpu-torch.txt .
+RUN micromamba create --quiet --yes --always-copy --prefix /opt/tokenside --channel conda-forge \
+        --file cpu-torch.txt \
+    && micromamba create --quiet --yes --prefix /opt/binutils --channel conda-forge binutils \
+    && /opt/tokenside/bin/pip install --quiet --root-user-action ignore --target /opt/uv uv==0.13.15
 ENV PATH=/opt/uv/bin:$PATH \
-    UV_COMPILE_BYTECODE=1 \
     UV_NO_CACHE=1 \
     UV_PYTHON=/opt/tokenside/bin/python
-WORKDIR /src
 
-# Tokenside is installed apart from its dependencies, so a change to it ships as a small layer.
-FROM tools AS package
-COPY . .
-RUN uv pip install --no-deps --prefix /package .
-
-FROM tools AS sidecar-dependencies
+FROM python AS dependencies
 ARG VLLM
 COPY requirements/${VLLM}/sidecar.txt .
-RUN uv pip install --no-deps --requirements sidecar.txt
+# What goes: headers, debugging symbols, and vLLM's binaries, which are GPU kernels and its Rust server.
+# A read-only root cannot cache bytecode, so every start would compile torch and vLLM again.
+RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
+    && uv pip uninstall pip \
+    && cd /opt/tokenside \
+    && packages=lib/python3.11/site-packages \
+    && rm -r include share/doc share/man share/terminfo lib/python3.11/idlelib \
+    && rm -r "$packages/torch/include" "$packages/vllm/vllm-rs" \
+    && find "$packages/vllm" \( -name '*.so' -o -name include -type d \) -prune -exec rm -r {} + \
+    && find . -name '*.a' -delete \
+    && find bin/python3.11 lib -maxdepth 1 -type f -size +2M -exec /opt/binutils/bin/strip {} + \
+    && { bin/python -W ignore -m compileall -qq -j 0 lib/python3.11 || true; }
 
-FROM tools AS gpu-dependencies
-ARG VLLM
-COPY pyproject.toml requirements/${VLLM}/dev.txt ./
-RUN uv pip install --requirements pyproject.toml --constraints dev.txt
+# Tokenside is installed apart from its dependencies, so a change to it ships as a small layer.
+FROM python AS package
+COPY . .
+RUN uv pip install --no-deps --compile-bytecode --prefix /package .
 
-FROM ${BASE} AS runtime
+FROM ${BASE} AS sidecar
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home tokenside \
     && install --directory --owner 10001 --group 0 --mode 770 /cache
+COPY --from=dependencies /opt/tokenside /opt/tokenside
+COPY --from=package /package /opt/tokenside
 # Only /cache and /tmp are written. torch reads USER when the UID is not in /etc/passwd.
 ENV PATH=/opt/tokenside/bin:$PATH \
     HOME=/cache \
     XDG_CACHE_HOME=/cache \
     USER=tokenside
-ENTRYPOINT ["tokenside"]
-CMD ["--help"]
-
-FROM runtime AS gpu
-# Triton and FlashInfer compile kernels when the engine starts.
-RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ \
-    && rm -rf /var/lib/apt/lists/*
-COPY --from=gpu-dependencies /opt/tokenside /opt/tokenside
-COPY --from=package /package /opt/tokenside
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
-USER 10001:10001
-EXPOSE 9090 50052
-
-FROM runtime AS sidecar
-COPY --from=sidecar-dependencies /opt/tokenside /opt/tokenside
-COPY --from=package /package /opt/tokenside
 USER 10001:10001
 EXPOSE 8000 9090 50051
+ENTRYPOINT ["tokenside"]
+CMD ["--help"]

@@ -10,7 +10,7 @@ image: $(LOCKS)/sidecar.txt ## Build the sidecar's image (BUILDER=docker, podman
 	$(BUILDER) build --tag $(IMAGE) --build-arg VLLM=$(VLLM) $(ARGS) .
 
 lock-image: | $(UV) ## Pin the image's dependencies again, after `make lock`
-	$(PIN) --constraints $(LOCKS)/dev.txt --excludes requirements/gpu-only.txt \
+	$(PIN) --constraints $(LOCKS)/dev.txt --excludes requirements/not-in-sidecar.txt \
 		-o $(LOCKS)/sidecar.txt
 
 manifests: $(READY) ## Build deploy/ with kustomize, and validate the result
@@ -36,6 +36,9 @@ examples: generate ## Build the Go and TypeScript examples
 clients: examples ## Compare the examples' tokens with Python's, on a live sidecar
 	$(BIN)/pytest tests/check_clients.py
 
+monitoring: $(READY) ## Try deploy/monitoring's alerts and dashboard, with Prometheus on a live sidecar
+	$(BIN)/pytest tests/check_monitoring.py
+
 # The commit of each release. One that git cannot find fails the check.
 RELEASES := 27357f8
 breaking: $(READY) ## Check proto/ for changes that break a release
@@ -45,4 +48,4 @@ breaking: $(READY) ## Check proto/ for changes that break a release
 		$(BIN)/buf breaking --against .cache/releases/$$release.tar; \
 	done
 
-.PHONY: image lock-image manifests generate examples clients breaking
+.PHONY: image lock-image manifests generate examples clients monitoring breaking

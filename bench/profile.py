@@ -11,7 +11,6 @@ import sys
 import time
 
 from tests.support.typed import to_typed
-from tokenside.core.fast_paths import FAST_PATHS
 from tokenside.core.settings import RenderSettings
 from tokenside.providers.loading.environment import prepare_for_rendering
 from tokenside.sidecar.frames import Kind, Work
@@ -45,13 +44,14 @@ async def main(names: list[str]) -> None:
     prepare_for_rendering(settings.limits.max_image_pixels)
     from tokenside.core.heap import keep_freed_memory
     from tokenside.providers.media.connector import RequestMedia
+    from tokenside.providers.render.catalog import Catalog
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
     from tokenside.sidecar.decode import copy_body
     from tokenside.sidecar.handlers import Handlers
 
     model, source = Model(settings, lambda _: None), Conversations()
-    handlers, paths = Handlers(model), frozenset(FAST_PATHS).difference(model.info.paths_off)
+    handlers, paths = Handlers(Catalog([model], settings.limits)), model.paths_on
     keep_freed_memory()
     gc.freeze()
     gc.enable()
@@ -67,7 +67,7 @@ async def main(names: list[str]) -> None:
             for kind, body in jobs:
                 run = Run(paths, RequestMedia(settings.limits))
                 await handlers.answer(
-                    Work(0, kind, paths, "profile"), copy_body(kind, memoryview(body)), run
+                    Work(0, kind, "profile"), copy_body(kind, memoryview(body)), run
                 )
                 for _, error in run.faults:
                     raise error

@@ -16,7 +16,17 @@ from ..core.requests import Json
 
 _PR_SET_PDEATHSIG = 1
 # These describe the user's own listeners, which a child must not take.
-_NOT_INHERITED = ("GRPC", "HTTP", "HOST", "ADMIN", "API_KEY", "SSL_", "ENABLE_SSL", "DRAIN_DELAY")
+_NOT_INHERITED = (
+    "GRPC",
+    "HTTP",
+    "HOST",
+    "ADMIN",
+    "API_KEY",
+    "SSL_",
+    "ENABLE_SSL",
+    "MODELS",
+    "DRAIN_DELAY",
+)
 
 
 class Child:

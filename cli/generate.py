@@ -4,6 +4,7 @@ import argparse
 
 from ..core.generation import Chunking
 from ..core.logs import configure_logs
+from ..core.model_files import take_config
 from ..core.output import capturing_output
 from ..core.settings import GenerationSettings, LogSettings
 from .options import Group, add_server_flags, bounded, pick, server_settings
@@ -20,6 +21,7 @@ Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
 def add_flags(parser: argparse.ArgumentParser) -> None:
     count = bounded(int, 1)
     add = Group(parser, "generating", GenerationSettings).add
+    add("--require-gpu", None, "fail at start if there is no GPU")
     add("--max-concurrency", "N", "calls that may be open at once", type=count)
     add("--max-decoded-pixels", "N", "pixels in an image's source", type=count)
     add("--max-choices", "N", "choices that all open calls may have", type=count)
@@ -41,10 +43,13 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     logs = pick(LogSettings, args)
     configure_logs(logs)
     listeners = server_settings(args)
+    flags, config = take_config(vllm_args)
+    config.model(flags)
     settings = pick(
         GenerationSettings,
         args,
-        vllm_args=tuple(vllm_args),
+        vllm_args=flags,
+        config=config,
         chunking=pick(Chunking, args),
         logs=logs,
     )

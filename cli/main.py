@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib.metadata import version
 
@@ -38,12 +39,13 @@ def main() -> None:
         )
     args, rest = parser.parse_known_args([_dashed(arg) for arg in sys.argv[1:]])
     command, subparser = _COMMANDS[args.command], subparsers.choices[args.command]
-    if command.USAGE.startswith("MODEL") and not rest:
-        subparser.error("MODEL is missing: give a hub name or a folder")
     if "vLLM's flags" not in command.USAGE and rest:
         subparser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         read_environment(subparser, args)
+        if "MODEL" in command.USAGE.split()[0] and not (rest or vars(args).get("models")):
+            subparser.error("MODEL is missing: give a hub name or a folder")
+        args.own_flags = re.findall(r"^  (--[\w-]+)", subparser.format_help(), re.MULTILINE)
         sys.exit(command.run(args, rest))
     except FatalError as error:
         lines = [printable(line) for line in str(error).split("\n")]

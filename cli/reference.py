@@ -44,6 +44,7 @@ class Reference:
             raise FatalError(f"{self._url}/v1/models answered {status}. Is it a vLLM server?")
         self.model: str = models["data"][0].get("root") or ""
         """MODEL as the server was launched."""
+        self.name: str = models["data"][0]["id"]
         status, reply = self._call("/version", None)
         self.version: str | None = reply.get("version") if status == 200 else None
         """None if a proxy keeps that route to itself."""

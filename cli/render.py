@@ -55,7 +55,9 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
                 if args.json:
                     print(json.dumps({"request": number, **_plain(prompt)}))
                 else:
-                    pieces = client.detokenize(prompt.token_ids, pieces=True).pieces
+                    pieces = client.detokenize(
+                        prompt.token_ids, pieces=True, model=prompt.model
+                    ).pieces
                     show(console, request.where, prompt, pieces)
     return int(refused)
 

@@ -7,12 +7,13 @@ import sys
 from ..core.cpus import usable_cpus
 from ..core.errors import FatalError
 from ..core.logs import configure_logs
+from ..core.model_files import ModelFile, read_folder, take_config
 from ..core.output import capturing_output
 from ..core.settings import Limits, LogSettings, QueueSettings, RenderSettings
 from .options import Group, add_server_flags, bounded, pick, server_settings
 
 SUMMARY = "run the render sidecar"
-USAGE = "MODEL [flags] [vLLM's flags]"
+USAGE = "(MODEL | --config FILE | --models DIR) [flags] [vLLM's flags]"
 DESCRIPTION = """\
 Turns chat and completion requests into the token IDs that a vLLM engine would make of them.
 MODEL is a hub name or a folder. Paste the engine's own flags after it (--served-model-name,
@@ -25,6 +26,7 @@ _MAX_DEFAULT_WORKERS = 8
 def add_flags(parser: argparse.ArgumentParser) -> None:
     count, size = bounded(int, 1), bounded(float, 0.001)
     add = Group(parser, "rendering", RenderSettings).add
+    add("--models", "DIR", "serve a model for each of vLLM's --config files in it, and follow them")
     add("--workers", "N", "processes (default: the usable CPUs, at most 8)", type=count)
     add("--no-fast-paths", None, "render everything with stock vLLM")
     add("--hash-model", "NAME", "the engine's MODEL, if it differs: image hashes cover it")
@@ -62,6 +64,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-queue", "N", "requests that may wait for a worker", type=count)
     add("--render-timeout", "SECONDS", "then the render ends, with its worker", type=size)
     add("--audit-every", "N", "check one request in N against stock vLLM", type=bounded(int, 0))
+
+    add = Group(parser, "adapters", QueueSettings).add
+    add("--lora-from", "URL", "follow those that this vLLM server lists", action="append")
+    add("--lora-api-key", "KEY", "its key (default: the first --api-key)")
     add_server_flags(parser, grpc="127.0.0.1:50051", http="127.0.0.1:8000")
 
 
@@ -70,10 +76,12 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     configure_logs(logs)
     listeners = server_settings(args)
     args.max_image_pixels = args.max_image_pixels or _pixel_limit_of_vllm()
+    flags, files = _flags_and_files(args.models, vllm_args)
+    args.lora_api_key = args.lora_api_key or next(iter(listeners.api_key), None)
     settings = pick(
         RenderSettings,
         args,
-        vllm_args=tuple(vllm_args),
+        vllm_args=flags,
         workers=args.workers or min(usable_cpus(), _MAX_DEFAULT_WORKERS),
         fast_paths=not args.no_fast_paths,
         limits=pick(Limits, args),
@@ -84,8 +92,23 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     from ..sidecar.service import serve
 
     with capturing_output():
-        uvloop.run(serve(listeners, settings, pick(QueueSettings, args)))
+        uvloop.run(serve(listeners, settings, files, pick(QueueSettings, args)))
     return 0
+
+
+def _flags_and_files(
+    folder: str | None, vllm_args: list[str]
+) -> tuple[tuple[str, ...], tuple[ModelFile, ...]]:
+    """Finds the mistakes that need no vLLM, which takes a while to import."""
+    flags, config = take_config(vllm_args)
+    files = read_folder(folder) if folder else (config,)
+    if folder and (config.name or (flags and not flags[0].startswith("-"))):
+        raise FatalError("give only one of MODEL, --config FILE and --models DIR")
+    if not files:
+        raise FatalError(f"{folder} holds no .yaml file")
+    for file in files:
+        file.model(flags)
+    return flags, files
 
 
 def _pixel_limit_of_vllm() -> int | None:

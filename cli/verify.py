@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ..core.errors import FatalError, printable
@@ -41,9 +42,15 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     counts = Counter[str]()
     with sidecar(args, vllm_args) as client:
         info = client.model_info()
+        if several := len(info.models) > 1:
+            if not (same := [one for one in info.models if reference.name in one.served_names]):
+                raise FatalError(f"the sidecar has no model {reference.name}, which vLLM serves")
+            info = same[0]
+            requests = [Saved(one.where, {"model": reference.name} | one.body) for one in requests]
         versions_differ = _compare_versions(info.vllm_version, reference.version)
         if not requests:
             bodies = text_samples() + [image_sample()] * ("image" in info.modalities)
+            bodies = [body | {"model": reference.name} for body in bodies] if several else bodies
             requests = [Saved(f"built-in request {n}", body) for n, body in enumerate(bodies, 1)]
         for request in requests:
             try:
@@ -73,6 +80,10 @@ def _compare_versions(ours: str, theirs: str | None) -> bool:
         end="\n\n",
     )
     return True
+
+
+def _decode(client: "RenderClient", model: str, ids: list[int]) -> str:
+    return client.detokenize(ids, model=model).text
 
 
 def _compare(
@@ -105,6 +116,6 @@ def _compare(
             other.masks and [feature.is_embed[:] for feature in features],
         )
         if ours != other:
-            decoders = (lambda ids: client.detokenize(ids).text, reference.decode)
+            decoders = (partial(_decode, client, prompt.model), reference.decode)
             return "different", explain(request, (ours, other), decoders, reference.model)
     return "same", []

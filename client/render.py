@@ -47,19 +47,21 @@ class RenderClient(Blocking):
         with call_errors():
             return list(self._stub.RenderBatch(_batch(chats, options), **self._how).results)
 
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
+    def tokenize(self, text: str, *, add_special_tokens: bool = True, model: str = "") -> list[int]:
+        request = pb.TokenizeRequest(model=model, text=text, add_special_tokens=add_special_tokens)
         with call_errors():
             return self._stub.Tokenize(request, **self._how).token_ids[:]
 
-    def detokenize(self, ids: Iterable[int], *, pieces: bool = False) -> pb.DetokenizeResponse:
-        request = pb.DetokenizeRequest(token_ids=ids, return_pieces=pieces)
+    def detokenize(
+        self, ids: Iterable[int], *, pieces: bool = False, model: str = ""
+    ) -> pb.DetokenizeResponse:
+        request = pb.DetokenizeRequest(model=model, token_ids=ids, return_pieces=pieces)
         with call_errors():
             return self._stub.Detokenize(request, **self._how)
 
-    def model_info(self) -> pb.GetModelInfoResponse:
+    def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
         with call_errors():
-            return self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how)
+            return self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), **self._how)
 
 
 class AsyncRenderClient(Async):
@@ -96,21 +98,23 @@ class AsyncRenderClient(Async):
         with call_errors():
             return list((await self._stub.RenderBatch(_batch(chats, options), **self._how)).results)
 
-    async def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
+    async def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, model: str = ""
+    ) -> list[int]:
+        request = pb.TokenizeRequest(model=model, text=text, add_special_tokens=add_special_tokens)
         with call_errors():
             return (await self._stub.Tokenize(request, **self._how)).token_ids[:]
 
     async def detokenize(
-        self, ids: Iterable[int], *, pieces: bool = False
+        self, ids: Iterable[int], *, pieces: bool = False, model: str = ""
     ) -> pb.DetokenizeResponse:
-        request = pb.DetokenizeRequest(token_ids=ids, return_pieces=pieces)
+        request = pb.DetokenizeRequest(model=model, token_ids=ids, return_pieces=pieces)
         with call_errors():
             return await self._stub.Detokenize(request, **self._how)
 
-    async def model_info(self) -> pb.GetModelInfoResponse:
+    async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
         with call_errors():
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._how)
+            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), **self._how)
 
 
 def _chat(request: Body | Chat, options: dict[str, Any]) -> pb.RenderChatRequest:

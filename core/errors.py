@@ -85,6 +85,15 @@ def explain(error: BaseException) -> str:
     )
 
 
+def explain_start(error: BaseException) -> str:
+    """As `explain`, with a second line if there is a known way out."""
+    if "gated repo" in str(error):
+        return f"{explain(error)}\nThe model is gated. Set HF_TOKEN to a token that has access."
+    if "Invalid repository ID" in str(error):
+        return f"{explain(error)}\nIf the model is private or gated, set HF_TOKEN."
+    return explain(error)
+
+
 def shorten(text: str, size: int) -> str:
     """At most about `size` bytes of valid UTF-8. The end stays: it often gives the way out."""
     data = text.encode(errors="backslashreplace")

@@ -9,6 +9,7 @@ FAST_PATHS = (
     "image_layout",
     "block_hashes",
 )
+ALL_PATHS = frozenset(FAST_PATHS)
 
 
 def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:

@@ -20,6 +20,15 @@ class BlockHashing:
     tower_lora: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter, as an engine knows it."""
+
+    name: str
+    path: str
+    """Empty in a request that leaves it to the sidecar."""
+
+
 class TypedChat(ABC):
     """A chat that came in typed fields. Each method builds its result anew."""
 
@@ -46,6 +55,9 @@ class TypedChat(ABC):
     @abstractmethod
     def salt(self) -> bytes: ...
 
+    @abstractmethod
+    def model_name(self) -> object: ...
+
 
 class RenderRequest(msgspec.Struct):
     api: Api
@@ -54,6 +66,8 @@ class RenderRequest(msgspec.Struct):
     attachments: dict[str, bytes] = {}
     """Media that came as bytes, by the `attachment:` URL that the body has in their place."""
     model: str = ""
+    adapter: Adapter | None = None
+    """In place of any that `model` names."""
     payload: Payload | None = None
     """None leaves it to the body's `mm_payload`."""
     want_text: bool = False

@@ -77,6 +77,10 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     """Each fast path that stepped aside, and why."""
     caches: list[tuple[str, int, int]] = []
     """A cache's name, hits and misses."""
+    model: str = ""
+    """Its first name, or empty if the request named none that is served."""
+    others: "list[Report]" = []
+    """Of a batch, for each further model."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from .address import Address
 from .generation import Chunking
+from .model_files import NO_FILE, ModelFile
 from .requests import Payload
 
 MIB = 1 << 20
@@ -73,6 +74,12 @@ class RenderSettings:
     """What the parent and its workers need."""
 
     vllm_args: tuple[str, ...] = field(repr=False)
+    config: ModelFile = NO_FILE
+    """The one model's."""
+    models: str | None = None
+    """The folder, if there are several."""
+    own_flags: tuple[str, ...] = ()
+    """To suggest for a mistyped one."""
     workers: int = 1
     fast_paths: bool = True
     hash_model: str | None = None
@@ -98,11 +105,16 @@ class QueueSettings:
     max_queue: int = 256
     render_timeout: float = 30
     audit_every: int = 0
+    lora_from: tuple[str, ...] = ()
+    lora_api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class GenerationSettings:
     vllm_args: tuple[str, ...] = field(repr=False)
+    config: ModelFile = NO_FILE
+    own_flags: tuple[str, ...] = ()
+    require_gpu: bool = False
     hash_model: str | None = None
     max_concurrency: int = 1024
     max_choices: int = MAX_CHOICES

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import Gauge
 
-from ..core.errors import Reason, RequestError, explain, failed_start
+from ..core.errors import FatalError, Reason, RequestError, explain, explain_start, failed_start
 from ..core.generation import GenerationRequest
 from ..core.logs import silence_libraries
 from ..core.output import expect_requests
@@ -48,7 +48,8 @@ class Engine:
                 await self._load()
         except Exception as error:
             log.debug("The start failed", exc_info=True)
-            raise failed_start(self._settings.vllm_args[0], self._step, explain(error)) from None
+            model = self._settings.config.model(self._settings.vllm_args) or "the model"
+            raise failed_start(model, self._step, explain_start(error)) from None
         silence_libraries(self._settings.logs)
         self._has_started = True
 
@@ -89,6 +90,11 @@ class Engine:
         gc.disable()
         adopt_engine_processes()
         on_fall_back = prepare_for_generating()
+        if on_fall_back and self._settings.require_gpu:
+            raise FatalError(
+                "torch finds no GPU, and --require-gpu is set. Does the pod ask for "
+                "nvidia.com/gpu, and are the driver's libraries on LD_LIBRARY_PATH?"
+            )
         from ..providers.engine import answer  # noqa: F401  (not on the event loop, later)
         from ..providers.engine.model import EngineModel
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 import re
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
@@ -27,10 +27,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SECONDS_BUCKETS = (5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
-_REQUESTS = Counter("tokenside_requests", "Finished calls", ["method", "code"])
-_SECONDS = Histogram(
-    "tokenside_request_seconds", "Time from arrival to reply", ["method"], buckets=SECONDS_BUCKETS
-)
 _HELD_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests and replies that are held")
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
@@ -45,13 +41,14 @@ class Call(msgspec.Struct):
     holding: Holding
     deadline: float | None = None
     """On the clock of `time.monotonic`."""
+    model: str = ""
     facts: dict[str, str | int | float] = {}
     """Goes into the log line and the span, so never a prompt's text."""
 
 
 class Calls:
-    def __init__(self, service: str, settings: ServerSettings) -> None:
-        self._settings = settings
+    def __init__(self, service: str, settings: ServerSettings, by_model: bool) -> None:
+        self._settings, self._by_model, self._series = settings, by_model, _call_series(by_model)
         self.traces: Traces | None = None
         if settings.otlp_traces_endpoint:
             from . import traces
@@ -114,21 +111,35 @@ class Calls:
 
     def end(self, call: Call, code: str = "OK") -> None:
         seconds = monotonic() - call.start
-        count_soon(_count, call.method, code, seconds)
+        count_soon(self._count, call.method, code, call.model, seconds)
         if self.traces or self._settings.access_log:
             facts = {"request_id": call.id, "code": code, **call.facts}
+            if self._by_model:
+                facts["model"] = call.model
             if self.traces:
                 self.traces.record(call.method, call.headers, seconds, facts, code != "OK")
             if self._settings.access_log:
                 log.info(call.method, extra={"fields": facts | {"ms": round(seconds * 1e3, 2)}})
 
+    def _count(self, method: str, code: str, model: str, seconds: float) -> None:
+        count, histogram = self._series(method, code, model)
+        count.inc()
+        histogram.observe(seconds)
 
-def _count(method: str, code: str, seconds: float) -> None:
-    count, histogram = _series(method, code)
-    count.inc()
-    histogram.observe(seconds)
 
+def _call_series(by_model: bool) -> Callable[[str, str, str], tuple[Counter, Histogram]]:
+    more = ["model"] * by_model
+    requests = Counter("tokenside_requests", "Finished calls", ["method", "code", *more])
+    seconds = Histogram(
+        "tokenside_request_seconds",
+        "Time from arrival to reply",
+        ["method", *more],
+        buckets=SECONDS_BUCKETS,
+    )
 
-@cache
-def _series(method: str, code: str) -> tuple[Counter, Histogram]:
-    return _REQUESTS.labels(method, code), _SECONDS.labels(method)
+    @cache
+    def series(method: str, code: str, model: str) -> tuple[Counter, Histogram]:
+        own = [model] * by_model
+        return requests.labels(method, code, *own), seconds.labels(method, *own)
+
+    return series

@@ -16,6 +16,7 @@ from .calls import Call, Calls
 from .counting import current_metrics
 from .errors import error_response
 from .http_bodies import HttpBodies
+from .memory import MemoryGauge
 from .stalls import Patience
 
 Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
@@ -34,6 +35,7 @@ class HttpServer:
         """Whether to ask clients to reconnect, and so to find another replica."""
         self._settings, self._calls = settings, calls
         self._bodies = HttpBodies(settings, calls)
+        self._memory = MemoryGauge()
         self._open = 0
         self._routes: list[web.RouteDef] = []
         self._runners: list[web.AppRunner] = []
@@ -135,6 +137,7 @@ class HttpServer:
         return web.Response(status=200 if self.alive else 503)
 
     async def _metrics(self, _: web.Request) -> web.Response:
+        self._memory.refresh_soon()
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=current_metrics(), headers=headers)
 

@@ -30,9 +30,11 @@ def model_info(info: ModelInfo) -> GetModelInfoResponse:
     )
 
 
-def models_response(info: GetModelInfoResponse) -> web.Response:
-    cards = [_card(name, info.model, None, info.max_model_len) for name in info.served_names]
-    cards += [_card(lora.name, lora.path, info.served_names[0], None) for lora in info.loras]
+def models_response(*models: GetModelInfoResponse) -> web.Response:
+    cards = []
+    for info in models:
+        cards += [_card(name, info.model, None, info.max_model_len) for name in info.served_names]
+        cards += [_card(lora.name, lora.path, info.served_names[0], None) for lora in info.loras]
     return web.Response(
         body=write({"object": "list", "data": cards}), content_type="application/json"
     )

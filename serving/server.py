@@ -16,6 +16,7 @@ from .calls import Calls
 from .grpc_server import GrpcServer
 from .http_server import HttpServer
 from .listeners import listen, listen_grpc
+from .memory import measure_memory
 from .tls import Tls, has_tls
 
 log = logging.getLogger(__name__)
@@ -33,9 +34,10 @@ class Service(Protocol):
 
 
 class Server:
-    def __init__(self, name: str, settings: ServerSettings) -> None:
+    def __init__(self, name: str, settings: ServerSettings, by_model: bool = False) -> None:
+        """`by_model` gives the metrics and the log of calls a `model`."""
         self._settings = settings
-        self._calls = Calls(name, settings)
+        self._calls = Calls(name, settings, by_model)
         self.grpc = GrpcServer(settings, self._calls)
         self.http = HttpServer(settings, self._calls)
         self.curl_target = ""
@@ -78,6 +80,7 @@ class Server:
     async def _serve(self, service: Service) -> None:
         start = monotonic()
         await service.start()
+        await asyncio.to_thread(measure_memory)
         expect_requests()
         self._calls.ready = True
         await self.set_healthy(True)

@@ -11,16 +11,18 @@ from tokenside.v1 import render_pb2 as pb
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..core.errors import Reason, RequestError
-from ..core.requests import Json
+from ..core.requests import Json, RenderRequest
 from ..providers.media.connector import RequestMedia
 from ..providers.media.image_files import is_damaged, pixel_count
 from ..providers.media.urls import has_uuids
+from ..providers.render.catalog import Catalog
 from ..providers.render.check import Answer, Verdict, judge
 from ..providers.render.model import Model
 from ..providers.render.run import Run
+from ..serving.messages import parse
 from . import decode
 from .frames import Kind, Work
-from .handlers import Handlers, audited_item
+from .handlers import Handlers, audited_item, paths_on
 
 _GRPC_REPLIES: dict[Kind, Any] = {
     Kind.GRPC_CHAT: pb.RenderChatResponse,
@@ -50,16 +52,20 @@ class _CannotTell(Exception):
 
 
 class Auditor:
-    def __init__(self, model: Model, handlers: Handlers) -> None:
-        self._model, self._handlers = model, handlers
+    def __init__(self, catalog: Catalog, handlers: Handlers) -> None:
+        self._catalog, self._handlers = catalog, handlers
 
-    async def audit(self, answered: Answered) -> Verdict:
+    async def audit(self, answered: Answered) -> tuple[str, Verdict]:
+        """With the model's name."""
+        name = ""
         try:
-            return await self._judge(_one_request(answered))
-        except _CannotTell:
-            return Verdict("unknown")
+            answered = _one_request(answered)
+            name = (model := self._model_of(answered)).name
+            return name, await self._judge(answered, model)
+        except (_CannotTell, RequestError):
+            return name, Verdict("unknown")
 
-    async def _judge(self, answered: Answered) -> Verdict:
+    async def _judge(self, answered: Answered, model: Model) -> Verdict:
         job, image_files = answered.job, answered.media.image_files
         if sum(map(pixel_count, image_files)) > _MAX_PIXELS:
             raise _CannotTell
@@ -74,24 +80,33 @@ class Auditor:
         def may_differ() -> bool:
             # A uuid's answer depends on what each path has seen under it before. Damage that only
             # a full decode finds is the one difference that is allowed.
-            return self._has_uuids(answered) or any(map(is_damaged, image_files))
+            return self._has_uuids(answered, model) or any(map(is_damaged, image_files))
 
         sent = _comparable(job.kind, answered.outcome)
-        return await judge(Answer(sent, job.paths, answered.began_at), render, may_differ)
+        return await judge(
+            Answer(sent, paths_on(model, job), answered.began_at), render, may_differ
+        )
 
-    def _has_uuids(self, answered: Answered) -> bool:
-        job, limits = answered.job, self._model.settings.limits
-        if job.kind is Kind.GRPC_TOKENIZE:
+    def _model_of(self, answered: Answered) -> Model:
+        if len(self._catalog.models) == 1:
+            return self._catalog.models[0]
+        if answered.job.kind is Kind.GRPC_TOKENIZE:
+            return self._catalog.by_name(parse(pb.TokenizeRequest, answered.body.message).model)
+        return self._catalog.for_request(self._request(answered))
+
+    def _has_uuids(self, answered: Answered, model: Model) -> bool:
+        if answered.job.kind is Kind.GRPC_TOKENIZE:
             return False
         try:
-            if job.kind is Kind.GRPC_BATCH:
-                item = pb.RenderBatchRequest.FromString(answered.body.message).items[0]
-                request = decode.from_batch_item(item, limits)
-            else:
-                request = decode.from_call(job, answered.body, limits)
-            return has_uuids(self._model.reader.plain_body(request))
+            return has_uuids(model.reader.plain_body(self._request(answered)))
         except RequestError:
             return False
+
+    def _request(self, answered: Answered) -> RenderRequest:
+        if answered.job.kind is Kind.GRPC_BATCH:
+            item = pb.RenderBatchRequest.FromString(answered.body.message).items[0]
+            return decode.from_batch_item(item, self._catalog.limits)
+        return decode.from_call(answered.job, answered.body, self._catalog.limits)
 
 
 def _one_request(answered: Answered) -> Answered:

@@ -8,7 +8,7 @@ import msgspec
 from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import RequestError
-from ..core.requests import Api, BlockHashing, Payload, RenderRequest
+from ..core.requests import Adapter, Api, BlockHashing, Payload, RenderRequest
 from ..core.settings import Limits
 from ..serving.messages import parse
 from . import typed, wire
@@ -102,6 +102,10 @@ def _from_message(api: Api, message: Any, limits: Limits, json: bytes = b"") -> 
         )
     request.payload, request.model = _PAYLOADS[options.media_payload], options.model
     request.want_text, request.want_generation = options.return_text, options.return_generation
+    if options.HasField("lora"):
+        if not options.lora.name:
+            raise RequestError("Set the name under which the engine has it.", "options.lora.name")
+        request.adapter = Adapter(options.lora.name, options.lora.path)
     if options.HasField("block_hashes"):
         how = options.block_hashes
         request.block_hashing = BlockHashing(

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from ..core.errors import Reason, RequestError
+from ..core.requests import Adapter
 from ..core.results import Report
 
 
@@ -47,12 +48,12 @@ class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):
 
 class Work(_Head):
     kind: Kind
-    paths: frozenset[str]
-    """The fast paths that are on."""
     call_id: str
     """For the log."""
     id_is_given: bool = False
     """Whether the caller chose `call_id`, which then goes into the reply too."""
+    switched_off: dict[str, dict[str, str]] = {}
+    """By model, the fast paths that have failed an audit."""
     keep_for_audit: bool = False
     audit_of: int | None = None
     """In an audit, the `id` of the job whose answer was kept."""
@@ -65,6 +66,11 @@ class Work(_Head):
 
 class Cancel(_Head):
     pass
+
+
+class Follow(_Head):
+    adapters: dict[str, list[Adapter]]
+    """By model, those that the engines list."""
 
 
 class Warm(_Head):
@@ -114,7 +120,7 @@ class Done(_Head):
     """The fast paths that failed an audit."""
 
 
-ToWorker = Work | Cancel
+ToWorker = Work | Cancel | Follow
 ToFront = Warm | Waiting | Downloaded | Heavy | Done
 
 _SIZES = struct.Struct("<II?")

@@ -10,11 +10,13 @@ from tokenside.v1 import prompt_pb2
 from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import Reason, RequestError
+from ..core.fast_paths import ALL_PATHS
 from ..core.faults import internal_error
 from ..core.limits import check_value_count
-from ..core.results import Rendered
+from ..core.results import Rendered, Report
 from ..core.settings import MIB
 from ..providers.loading.optional import unavailable
+from ..providers.render.catalog import Catalog
 from ..providers.render.model import Model
 from ..providers.render.run import Run
 from ..providers.upstream.serving import REPLIES_HAVE_MASKS
@@ -31,29 +33,31 @@ _SECONDS_AN_ITEM, _SECONDS_A_PIECE = 2e-4, 2e-5
 
 
 class Handlers:
-    def __init__(self, model: Model) -> None:
-        self._model, self._limits = model, model.settings.limits
-        self._fingerprint = prompt_pb2.Fingerprint(
-            **asdict(model.info.fingerprint)
-        ).SerializeToString()
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog, self._limits = catalog, catalog.limits
+        self._fingerprints = {
+            model: prompt_pb2.Fingerprint(**asdict(model.info.fingerprint)).SerializeToString()
+            for model in catalog.models
+        }
 
     async def answer(self, job: Work, body: decode.Body, run: Run) -> list[bytes]:
         """In pieces. Raises `RequestError` for a refusal, and anything else for its own fault."""
         match job.kind:
             case Kind.GRPC_TOKENIZE:
-                return await self._tokenize(parse(pb.TokenizeRequest, body.message), run)
+                return await self._tokenize(job, parse(pb.TokenizeRequest, body.message), run)
             case Kind.GRPC_DETOKENIZE:
-                return [await self._detokenize(parse(pb.DetokenizeRequest, body.message), run)]
+                return [await self._detokenize(job, parse(pb.DetokenizeRequest, body.message), run)]
             case Kind.GRPC_BATCH:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
         request = decode.from_call(job, body, self._limits)
-        results = await self._model.pipeline.render(request, run)
+        model = _begin_on(self._catalog.for_request(request), job, run)
+        results = await model.pipeline.render(request, run)
         if job.kind in decode.HTTP_APIS:
             bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
             if request.api != "completion":
                 return bodies[0]
             return [b"[", b",".join(map(b"".join, bodies)), b"]"]
-        return self._prompts(results)
+        return self._prompts(model, results)
 
     async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> list[bytes]:
         if len(batch.items) > self._limits.max_batch:
@@ -68,12 +72,15 @@ class Handlers:
         for index, item in enumerate(batch.items):
             # Only the job's own media outlasts it, so that goes to the item an audit would check.
             media = run.media if index == audited_item(job, batch) else run.media.for_next_request()
-            own, start = Run(run.paths, media, run.report), thread_time()
+            own, start = Run(run.paths, media), thread_time()
             try:
                 if room < 0:
                     raise _reply_is_full()
                 request = decode.from_batch_item(item, self._limits)
-                outcome = self._prompts(await self._model.pipeline.render(request, own))
+                model = self._catalog.for_request(request)
+                own.report = _report_for(model, run.report)
+                results = await _begin_on(model, job, own).pipeline.render(request, own)
+                outcome = self._prompts(model, results)
                 run.faults.extend(own.faults)
                 if (room := room - sum(map(len, outcome))) < 0:
                     raise _reply_is_full()
@@ -85,29 +92,54 @@ class Handlers:
             reply += wire.field(_FIRST_FIELD, *outcome)
         return reply
 
-    def _prompts(self, results: list[Rendered]) -> list[bytes]:
+    def _prompts(self, model: Model, results: list[Rendered]) -> list[bytes]:
         pieces = []
         for result in results:
-            pieces += wire.field(_FIRST_FIELD, *replies.as_prompt(result, self._fingerprint))
+            pieces += wire.field(
+                _FIRST_FIELD, *replies.as_prompt(result, self._fingerprints[model])
+            )
         return pieces
 
-    def _codec(self) -> "TextCodec":
-        if self._model.codec is None:
+    def _codec(self, name: str, job: Work, run: Run) -> "TextCodec":
+        if (codec := _begin_on(self._catalog.by_name(name), job, run).codec) is None:
             raise unavailable("Tokenize and Detokenize")
-        return self._model.codec
+        return codec
 
-    async def _tokenize(self, request: pb.TokenizeRequest, run: Run) -> list[bytes]:
+    async def _tokenize(self, job: Work, request: pb.TokenizeRequest, run: Run) -> list[bytes]:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await self._codec().tokenize(request.model, request.text, special, run)
+        ids = await self._codec(request.model, job, run).tokenize(
+            request.model, request.text, special, run
+        )
         return wire.field(_FIRST_FIELD, ids)
 
-    async def _detokenize(self, request: pb.DetokenizeRequest, run: Run) -> bytes:
+    async def _detokenize(self, job: Work, request: pb.DetokenizeRequest, run: Run) -> bytes:
         check_value_count(len(request.token_ids), self._limits)
-        codec, ids = self._codec(), request.token_ids[:]
+        codec, ids = self._codec(request.model, job, run), request.token_ids[:]
         run.media.supervisor.expect(len(ids) * _SECONDS_A_PIECE * request.return_pieces)
         await codec.check_ids(request.model, ids)
         pieces = codec.pieces(ids) if request.return_pieces else None
         return pb.DetokenizeResponse(text=codec.decode(ids), pieces=pieces).SerializeToString()
+
+
+def paths_on(model: Model, job: Work) -> frozenset[str]:
+    off = job.switched_off.get(model.name)
+    return model.paths_on.difference(off) if off else model.paths_on
+
+
+def _begin_on(model: Model, job: Work, run: Run) -> Model:
+    paths = paths_on(model, job)
+    run.paths = paths if run.paths is ALL_PATHS else paths.intersection(run.paths)
+    run.report.model = model.name
+    return model
+
+
+def _report_for(model: Model, first: Report) -> Report:
+    """A batch has one for each of its models."""
+    for report in (first, *first.others):
+        if report.model in ("", model.name):
+            return report
+    first.others.append(Report())
+    return first.others[-1]
 
 
 def audited_item(job: Work, batch: pb.RenderBatchRequest) -> int:

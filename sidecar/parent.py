@@ -1,9 +1,8 @@
-"""The parent process: loads the model once, and forks workers that share its memory.
+"""The parent process: loads the models once, and forks workers that share its memory.
 
 It never renders. A render starts threads, and a child forked after that may hang on their locks.
 """
 
-import asyncio
 import ctypes
 import gc
 import logging
@@ -14,19 +13,11 @@ import socket
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
-import msgspec
-
-from ..core.errors import FatalError, explain
-from ..core.heap import release_freed_memory
-from ..core.logs import configure_logs, log_to, silence_libraries
-from ..core.settings import RenderSettings
-from ..providers.loading.environment import prepare_for_rendering
+from ..core.logs import configure_logs, log_to
 from . import control
-
-if TYPE_CHECKING:
-    from ..providers.render.model import Model
+from .loaded_models import LoadedModels
 
 log = logging.getLogger("tokenside.sidecar.parent")
 _PR_SET_PDEATHSIG = 1
@@ -35,81 +26,63 @@ _PR_SET_PDEATHSIG = 1
 class Parent:
     def __init__(self, front: socket.socket, log_stream: TextIO) -> None:
         self._front, self._log_stream = front, log_stream
-        self._step = ""
         self._children: set[int] = set()
 
     def run(self) -> None:
-        order = control.decode_order(self._front.recv(control.MAX_BYTES))
+        order = control.receive_order(self._front)[0]
+        assert isinstance(order, control.Load)
         configure_logs(order.settings.logs)
         log_to(self._log_stream)
-        try:
-            model = self._load(order.settings)
-        except (Exception, SystemExit) as error:
-            log.debug("The start failed", exc_info=True)
-            self._front.send(control.encode(control.Failed(self._step, explain(error))))
-            return
-        self._front.send(control.encode(control.Loaded(model.info)))
-        self._obey(model)
-
-    def _begin(self, step: str) -> None:
-        self._step = step
-        log.info("%s", step[0].upper() + step[1:])
-
-    def _load(self, settings: RenderSettings) -> "Model":
         gc.disable()  # Collections find nothing while loading, and took a fifth of the time.
-        self._begin("importing vLLM")
-        prepare_for_rendering(settings.limits.max_image_pixels)
-        from ..providers.render.model import Model
-        from . import worker  # noqa: F401  (loaded here so that workers share it)
+        self._models = LoadedModels(order.settings, self)
+        outcome = self._models.start(order.files)
+        self._front.send(control.encode(outcome))
+        while not outcome.failures:
+            self._obey_until(None)
 
-        model = Model(settings, self._begin)
-        silence_libraries(settings.logs)
-        release_freed_memory()
-        gc.freeze()  # A collection in a worker would write to, and so copy, every shared page.
-        if settings.fast_paths:
-            self._begin("checking the fast paths against vLLM")
-            model.info.paths_off = self._check(model)
-        self._begin("warming up the workers")
-        return model
+    def obey_waiting_orders(self) -> None:
+        while select.select([self._front], [], [], 0)[0]:
+            self._obey_until(None)
 
-    def _check(self, model: "Model") -> dict[str, str]:
-        from ..providers.render.start_up import check_fast_paths
-        from .typed_samples import typed_checks
-
-        def check() -> None:
-            off = asyncio.run(check_fast_paths(model, typed_checks(model.settings.limits)))
-            writer.sendall(control.encode(off))
-
+    def in_child(self, job: Callable[[], bytes]) -> bytes:
         reader, writer = socket.socketpair()
         with reader:
             with writer:
-                pid = self._fork(check)
-            verdict = reader.makefile("rb").read()
-        os.waitpid(pid, 0)
-        if not verdict:
-            raise FatalError("the check died. Give it more memory, or use --no-fast-paths")
-        return msgspec.msgpack.decode(verdict, type=dict[str, str])
+                self._children.add(self._fork(lambda: writer.sendall(job())))
+            while not self._obey_until(reader):
+                pass
+            return reader.makefile("rb").read()
 
-    def _obey(self, model: "Model") -> None:
+    def _obey_until(self, other: socket.socket | None) -> bool:
+        """Follows the front's next order, if one comes soon. Gives whether `other` can be read."""
+        self._children -= {pid for pid in self._children if os.waitpid(pid, os.WNOHANG)[0]}
+        ready = select.select([self._front, *filter(None, [other])], [], [], 1)[0]
+        if self._front in ready:
+            self._obey(*control.receive_order(self._front))
+        return other in ready
+
+    def _obey(self, order: control.Order | None, fds: list[int]) -> None:
         from .worker import work
 
-        while True:
-            self._children -= {pid for pid in self._children if os.waitpid(pid, os.WNOHANG)[0]}
-            if not select.select([self._front], [], [], 1)[0]:
-                continue
-            data, fds, _, _ = socket.recv_fds(self._front, 1024, 2)
-            if not data:
-                break
-            match control.decode_order(data):
-                case control.Fork():
-                    with socket.socket(fileno=fds[0]) as channel:
-                        self._children.add(self._fork(partial(work, model, channel, fds[1])))
-                    os.close(fds[1])
-                case control.Kill(pid) if pid in self._children:
-                    os.kill(pid, signal.SIGKILL)
+        match order:
+            case None:
+                self._end()
+            case control.Fork():
+                with socket.socket(fileno=fds[0]) as channel:
+                    self._children.add(
+                        self._fork(partial(work, self._models.catalog, channel, fds[1]))
+                    )
+                os.close(fds[1])
+            case control.Kill(pid) if pid in self._children:
+                os.kill(pid, signal.SIGKILL)
+            case control.Change(files):
+                self._front.send(control.encode(self._models.change(files)))
+
+    def _end(self) -> NoReturn:
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
+        os._exit(0)
 
     def _fork(self, job: Callable[[], None]) -> int:
         if pid := os.fork():

@@ -8,16 +8,16 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from ..core.errors import FatalError, failed_start
+from ..core.errors import FatalError
 from ..core.logs import log_descriptor
-from ..core.results import ModelInfo
+from ..core.model_files import ModelFile
 from ..core.settings import RenderSettings
 from . import control
 
 
 class ParentLink:
-    def __init__(self, settings: RenderSettings) -> None:
-        self._model = settings.vllm_args[0]
+    def __init__(self, settings: RenderSettings, files: tuple[ModelFile, ...]) -> None:
+        self._outcomes = asyncio.Queue[control.Loaded]()
         self._loaded = False
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
@@ -28,32 +28,36 @@ class ParentLink:
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the front alone.
             )
-        self._socket.send(control.encode(control.Load(settings)))
+        control.send_order(self._socket, control.Load(settings, files))
         self._socket.setblocking(False)
 
-    async def loaded(self) -> ModelInfo:
+    async def outcome(self) -> control.Loaded:
+        """Of the start."""
         outcome = control.decode_outcome(await self._receive())
-        if isinstance(outcome, control.Failed):
-            raise failed_start(self._model, outcome.step, outcome.why)
-        self._loaded = True
-        return outcome.info
+        self._loaded = not outcome.failures
+        return outcome
 
     async def watch(self) -> None:
-        await self._receive()
+        while True:
+            self._outcomes.put_nowait(control.decode_outcome(await self._receive()))
+
+    async def change(self, files: tuple[ModelFile, ...] | None) -> control.Loaded:
+        """Needs `watch` to be running. Workers that are forked afterwards have the new models."""
+        with suppress(ConnectionError):  # `watch` reports that.
+            control.send_order(self._socket, control.Change(files))
+        return await self._outcomes.get()
 
     def fork(self, shared_fd: int) -> socket.socket:
         """The front's end of a new worker's socket. It reads as closed if the parent is gone."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):
-            socket.send_fds(
-                self._socket, [control.encode(control.Fork())], [theirs.fileno(), shared_fd]
-            )
+            control.send_order(self._socket, control.Fork(), theirs.fileno(), shared_fd)
         return ours
 
     def kill(self, pid: int) -> None:
         """Through the parent, which alone knows that the ID is still its child's."""
         with suppress(OSError):
-            self._socket.send(control.encode(control.Kill(pid)))
+            control.send_order(self._socket, control.Kill(pid))
 
     async def stop(self) -> None:
         with suppress(OSError):
@@ -70,4 +74,4 @@ class ParentLink:
                 return data
         status = await asyncio.to_thread(self._process.wait)
         hint = " Did it run out of memory?" if status == -signal.SIGKILL else ""
-        raise FatalError(f"the process that holds {self._model} ended with status {status}.{hint}")
+        raise FatalError(f"the process that holds the model ended with status {status}.{hint}")

@@ -16,6 +16,7 @@ from .frames import (
     Channel,
     Done,
     Downloaded,
+    Follow,
     Heavy,
     ToFront,
     Waiting,
@@ -23,11 +24,11 @@ from .frames import (
     shared_memory,
 )
 from .parent_link import ParentLink
-from .worker_link import WorkerLink
+from .worker_link import Duty, WorkerLink
 
 log = logging.getLogger(__name__)
 
-_FAILED_STARTS = 10
+_FAILED_STARTS, _FAILED_RENEWALS = 10, 3
 _CONVERSATIONS = 50_000
 
 
@@ -37,10 +38,11 @@ class Pool:
     def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
         self._parent, self._size, self._settings = parent, size, settings
         self.backlog = Backlog(settings, size)
-        self.workers = [WorkerLink(slot) for slot in range(size)]
+        self.workers = list[WorkerLink]()
+        self._news: Follow | None = None
         self._slots = OrderedDict[int, int]()
         """By conversation, the worker that had its last request."""
-        self._failed_starts = 0
+        self._failed_starts = self._failed_renewals = 0
         self._closed = False
         self._spawning: set[asyncio.Task[object]] = set()
         metrics.QUEUE_DEPTH.set_function(self.backlog.__len__)
@@ -48,10 +50,33 @@ class Pool:
 
     async def start(self) -> None:
         for slot in range(self._size):
-            self._spawn(slot)
+            self._spawn(slot, Duty.SERVING)
         while self._warm() < self._size:
             self.check_starts()
             await asyncio.sleep(0.01)
+
+    async def renew(self) -> bool:
+        """Replaces all workers at once, if the new ones get warm. Old ones finish their jobs."""
+        self._failed_renewals = 0
+        for slot in range(self._size):
+            self._spawn(slot, Duty.STANDING_BY)
+        while not (is_warm := self._warm(Duty.STANDING_BY) == self._size):
+            if self._failed_renewals >= _FAILED_RENEWALS:
+                break
+            await asyncio.sleep(0.01)
+        for worker in self.workers:
+            stays = worker.duty is (Duty.STANDING_BY if is_warm else Duty.SERVING)
+            worker.duty = Duty.SERVING if stays else Duty.RETIRED
+            _dismiss_if_done(worker)
+        self._dispatch()
+        return is_warm
+
+    def tell_all(self, news: Follow) -> None:
+        """Later workers too."""
+        self._news = news
+        for worker in self.workers:
+            if worker.pid:
+                worker.channel.send(news)
 
     def close(self, error: RequestError) -> None:
         self._closed = True
@@ -136,6 +161,8 @@ class Pool:
     def _received(self, worker: WorkerLink, head: ToFront, body: memoryview) -> None:
         if isinstance(head, Warm):
             worker.pid, self._failed_starts = head.id, 0
+            if self._news:
+                worker.channel.send(self._news)
         elif (job := worker.jobs.get(head.id)) is None:
             return
         elif isinstance(head, Done):
@@ -154,6 +181,7 @@ class Pool:
             except RequestError as error:
                 job.fail(error)
                 worker.channel.send(Cancel(job.work.id))
+        _dismiss_if_done(worker)
         self._dispatch()
 
     def _defer(self, job: Job, downloads: dict[str, bytes]) -> None:
@@ -185,12 +213,14 @@ class Pool:
             job.holding.resize(max(2 * len(job.body) + downloaded, job.holding.size))
 
     def _lost(self, worker: WorkerLink) -> None:
-        if self._closed:
+        self.workers.remove(worker)
+        if self._closed or (worker.duty is Duty.RETIRED and not worker.jobs):
             return
         reason = worker.ended_for or "died"
         log.warning("Replacing a worker", extra={"fields": {"pid": worker.pid, "reason": reason}})
         metrics.RESTARTS.labels(reason).inc()
-        self._failed_starts += not worker.pid
+        self._failed_starts += not worker.pid and worker.duty is Duty.SERVING
+        self._failed_renewals += worker.duty is Duty.STANDING_BY
         for job in worker.jobs.values():
             # Most likely, a job that only waited there is not what ended the worker.
             job.crashes += 1 if job.work.id in worker.running and not worker.ended_for else 0.25
@@ -199,13 +229,14 @@ class Pool:
                 job.fail(RequestError(message, None, Reason.WORKER_LOST))
             elif not job.result.done():
                 self.backlog.put_back(job)
-        self._spawn(worker.slot)
+        if worker.duty is not Duty.RETIRED:
+            self._spawn(worker.slot, worker.duty)
         self._dispatch()
 
-    def _spawn(self, slot: int) -> None:
-        worker = self.workers[slot] = WorkerLink(slot)
+    def _spawn(self, slot: int, duty: Duty) -> None:
         if self._failed_starts >= _FAILED_STARTS:
             return
+        self.workers.append(worker := WorkerLink(slot, duty))
         shared = shared_memory()
         connection = self._parent.fork(shared)
         worker.channel = Channel(
@@ -216,8 +247,13 @@ class Pool:
         self._spawning.add(task)
         task.add_done_callback(self._spawning.discard)
 
-    def _warm(self) -> int:
-        return sum(worker.usable for worker in self.workers)
+    def _warm(self, duty: Duty = Duty.SERVING) -> int:
+        return sum(worker.usable and worker.duty is duty for worker in self.workers)
+
+
+def _dismiss_if_done(worker: WorkerLink) -> None:
+    if worker.duty is Duty.RETIRED and not worker.jobs and worker.pid:
+        worker.channel.transport.close()
 
 
 def timed_out(settings: QueueSettings) -> RequestError:

@@ -3,14 +3,15 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
 from ..core.errors import RequestError
-from . import metrics
+from ..core.fast_paths import FAST_PATHS
 from .backlog import Job
 from .frames import Kind, Work
+from .metrics import ModelMetrics
 from .pool import Pool
+from .served import ServedModels
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 class AuditSampler:
     """Audits run one at a time, on the worker that answered, and only if no request is waiting."""
 
-    def __init__(self, pool: Pool, every: int, switch_off: Callable[[str, str], None]) -> None:
-        self._pool, self._every, self._switch_off = pool, every, switch_off
+    def __init__(self, pool: Pool, every: int, models: ServedModels, metrics: ModelMetrics) -> None:
+        self._pool, self._every, self._models, self._metrics = pool, every, models, metrics
         self._ids = itertools.count(-1, -1)  # Apart from the requests' own.
         self._since_audit = 0
         self._busy = False
@@ -32,14 +33,15 @@ class AuditSampler:
         self._since_audit += 1
         if self._busy or self._since_audit < self._every:
             return False
+        if all(len(model.paths_off) == len(FAST_PATHS) for model in self._models.described()):
+            self._since_audit = 0
+            return False
         self._busy = True
         return True
 
     def answered(self, job: Job) -> None:
         """However the chosen job ended. If it cannot be audited now, the next one is chosen."""
-        work = Work(
-            next(self._ids), Kind.AUDIT, job.work.paths, job.work.call_id, audit_of=job.work.id
-        )
+        work = Work(next(self._ids), Kind.AUDIT, job.work.call_id, audit_of=job.work.id)
         audit = Job(work, b"", None, None, only_for=job.answered_by)
         if self._pool.start_now(audit):
             self._since_audit = 0
@@ -48,16 +50,18 @@ class AuditSampler:
             self._busy = False
 
     async def _conclude(self, audit: Job) -> None:
-        result, request_id = "unknown", audit.work.call_id
+        result, model, request_id = "unknown", "", audit.work.call_id
         with suppress(RequestError):  # The audit took too long, or its worker died.
             done, _ = await audit.result
-            result = done.audit_result or result
+            result, model = done.audit_result or result, done.report.model
             for path in done.paths_at_fault:
                 log.error(
                     "Fast path %s gave a wrong answer, and is now OFF. Please report this",
                     path,
-                    extra={"fields": {"request_id": request_id}},
+                    extra={"fields": {"request_id": request_id, "model": model}},
                 )
-                self._switch_off(path, f"it differed from the stock path on {request_id}")
+                self._models.switch_off(
+                    model, path, f"it differed from the stock path on {request_id}"
+                )
         self._busy = False
-        metrics.AUDITS.labels(result).inc()
+        self._metrics.audits(model, result).inc()

@@ -6,11 +6,14 @@ from aiohttp import web
 
 from tokenside.v1 import render_pb2
 
+from ..core.errors import Reason, RequestError
 from ..core.fast_paths import FAST_PATHS
+from ..core.model_files import ModelFile
 from ..core.results import ModelInfo
 from ..core.settings import QueueSettings, RenderSettings, ServerSettings
 from ..serving.calls import Call
 from ..serving.grpc_server import Unary
+from ..serving.messages import parse
 from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
 from .frames import Kind
@@ -33,15 +36,31 @@ _ROUTES = {
 }
 
 
-async def serve(listeners: ServerSettings, settings: RenderSettings, queue: QueueSettings) -> None:
-    server = Server("tokenside-render", listeners)
-    front = Front(settings, queue, server.set_healthy)
+async def serve(
+    listeners: ServerSettings,
+    settings: RenderSettings,
+    files: tuple[ModelFile, ...],
+    queue: QueueSettings,
+) -> None:
+    server = Server("tokenside-render", listeners, by_model=bool(settings.models))
+    front = Front(settings, files, queue, server.set_healthy)
 
-    async def info(_call: Call, _request: bytes) -> bytes:
-        return _described(front.info).SerializeToString()
+    async def info(_call: Call, request: bytes) -> bytes:
+        name, served = (
+            parse(render_pb2.GetModelInfoRequest, request).model,
+            front.models.described(),
+        )
+        reply = (
+            _described(_named(name, served))
+            if name or served
+            else render_pb2.GetModelInfoResponse()
+        )
+        if settings.models and not name:
+            reply.models.extend(map(_described, served))
+        return reply.SerializeToString()
 
     async def models(_call: Call, _request: web.Request) -> web.Response:
-        return models_response(model_info(front.info))
+        return models_response(*map(model_info, front.models.described()))
 
     async def render(kind: Kind, call: Call, request: web.Request) -> web.Response:
         reply = await front.answer(kind, call, await server.http.read_json(call, request))
@@ -59,6 +78,13 @@ async def serve(listeners: ServerSettings, settings: RenderSettings, queue: Queu
         server.http.add_route("POST", path, partial(render, kind))
     server.http.add_route("GET", "/v1/models", models)
     await server.run(front)
+
+
+def _named(name: str, served: list[ModelInfo]) -> ModelInfo:
+    for model in served:
+        if not name or name in (*model.served_names, *model.loras):
+            return model
+    raise RequestError(f"The model `{name}` does not exist.", "model", Reason.MODEL_NOT_FOUND)
 
 
 def _described(info: ModelInfo) -> render_pb2.GetModelInfoResponse:

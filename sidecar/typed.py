@@ -63,6 +63,9 @@ class Chat(TypedChat):
                 body["tool_choice"] = {"type": "function", "function": named}
         return _with_extra(body)
 
+    def model_name(self) -> object:
+        return self._chat.model or self.settings().get("model")
+
     def salt(self) -> bytes:
         salt, extra = self._chat.cache_salt, self._chat.extra_json
         if not salt and ("cache_salt" in extra or "\\u" in extra):

@@ -10,34 +10,35 @@ from time import perf_counter, time
 import uvloop
 
 from ..core.errors import RequestError
+from ..core.fast_paths import ALL_PATHS
 from ..core.faults import internal_error, log_fault
 from ..core.heap import keep_freed_memory, settle_heap
 from ..core.limits import check_reply_size
 from ..core.supervision import TooHeavy
 from ..providers.media.connector import RequestMedia
-from ..providers.render.model import Model
+from ..providers.render.catalog import Catalog
 from ..providers.render.run import Run
 from ..providers.render.start_up import warm_up
 from .audit import Answered, Auditor
 from .decode import Body, copy_body
-from .frames import Channel, Done, Failure, Heavy, Kind, ToWorker, Warm, Work
+from .frames import Channel, Done, Failure, Follow, Heavy, Kind, ToWorker, Warm, Work
 from .handlers import Handlers
 from .supervisor import JobSupervisor
 
 _WARM_UP_SECONDS = 300
 
 
-def work(model: Model, front: socket.socket, shared_fd: int) -> None:
+def work(catalog: Catalog, front: socket.socket, shared_fd: int) -> None:
     os.nice(5)  # With every core busy, the front must still answer its health checks.
     keep_freed_memory()
-    uvloop.run(_Worker(model, shared_fd).run(front))
+    uvloop.run(_Worker(catalog, shared_fd).run(front))
 
 
 class _Worker:
-    def __init__(self, model: Model, shared_fd: int) -> None:
-        self._model = model
-        self._handlers = Handlers(model)
-        self._auditor = Auditor(model, self._handlers)
+    def __init__(self, catalog: Catalog, shared_fd: int) -> None:
+        self._catalog = catalog
+        self._handlers = Handlers(catalog)
+        self._auditor = Auditor(catalog, self._handlers)
         self._kept: Answered | None = None
         self._logged_faults: set[tuple[str, str, int]] = set()
         self._tasks: dict[int, tuple[asyncio.Task[None], JobSupervisor]] = {}
@@ -45,8 +46,9 @@ class _Worker:
         self._channel = Channel[ToWorker](ToWorker, shared_fd, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
-        signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
-        await warm_up(self._model)
+        for model in self._catalog.models:
+            signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
+            await warm_up(model)
         signal.alarm(0)
         settle_heap()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
@@ -57,6 +59,8 @@ class _Worker:
         if isinstance(head, Work):
             body, supervisor = copy_body(head.kind, frame), JobSupervisor(self._channel, head)
             self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
+        elif isinstance(head, Follow):
+            self._catalog.follow(head.adapters)
         elif head.id in self._tasks:
             task, supervisor = self._tasks[head.id]
             supervisor.is_cancelled = True
@@ -64,10 +68,10 @@ class _Worker:
                 task.cancel()
 
     async def _do(self, job: Work, body: Body, supervisor: JobSupervisor) -> None:
-        start, media = perf_counter(), RequestMedia(self._model.settings.limits, supervisor)
+        start, media = perf_counter(), RequestMedia(self._catalog.limits, supervisor)
         if job.downloads:
             media.downloads.add_files(job.downloads)
-        run = Run(job.paths, media)
+        run = Run(ALL_PATHS, media)
         done, reply = Done(job.id, run.report), list[bytes]()
         try:
             if job.kind is Kind.AUDIT:
@@ -95,7 +99,7 @@ class _Worker:
     async def _answer(self, job: Work, body: Body, run: Run) -> list[bytes]:
         reply = await self._handlers.answer(job, body, run)
         if job.kind is not Kind.GRPC_BATCH:
-            check_reply_size(sum(map(len, reply)), self._model.settings.limits)
+            check_reply_size(sum(map(len, reply)), self._catalog.limits)
         for path, error in run.faults:
             run.stepped_aside(path, "error")
             # One that every request meets would flood the log. The metric goes on counting.
@@ -110,5 +114,5 @@ class _Worker:
         kept, self._kept = self._kept, None
         if kept and kept.job.id == job.audit_of:
             kept.media.supervisor = supervisor
-            verdict = await self._auditor.audit(kept)
+            done.report.model, verdict = await self._auditor.audit(kept)
             done.audit_result, done.paths_at_fault = verdict.result, verdict.paths_at_fault

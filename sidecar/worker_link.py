@@ -1,16 +1,25 @@
 """What the front knows of one worker."""
 
+from enum import Enum, auto
 from time import monotonic
 
 from .backlog import Job
 from .frames import Allowance, Channel, ToFront
 
 
+class Duty(Enum):
+    """When the models change, new workers stand by until all are warm. The old ones then retire."""
+
+    STANDING_BY = auto()
+    SERVING = auto()
+    RETIRED = auto()
+
+
 class WorkerLink:
     channel: Channel[ToFront]
 
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
+    def __init__(self, slot: int, duty: Duty) -> None:
+        self.slot, self.duty = slot, duty
         self.pid = 0
         """Set once it is warm."""
         self.jobs: dict[int, Job] = {}
@@ -27,7 +36,7 @@ class WorkerLink:
 
     @property
     def free(self) -> bool:
-        return bool(self.pid) and not (self.running or self.ended_for)
+        return not (self.running or self.ended_for) and self.duty is Duty.SERVING and self.pid > 0
 
     @property
     def current(self) -> Job | None:

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tokenside.client import RenderClient
+from tokenside.core.model_files import read_folder
 from tokenside.core.settings import ServerSettings
 from tokenside.providers.upstream.version import TESTED
 
@@ -27,8 +28,8 @@ def load(path):
     return yaml.safe_load((ROOT / "deploy" / path).read_text())
 
 
-PODS = {
-    path.partition("/")[0]: load(path)["spec"]["template"]["spec"]
+TEMPLATES = {
+    path.partition("/")[0]: load(path)["spec"]["template"]
     for path in (
         "generation/deployment.yaml",
         "llm-d/sidecar.yaml",
@@ -36,6 +37,7 @@ PODS = {
         "sidecar/deployment.yaml",
     )
 }
+PODS = {name: template["spec"] for name, template in TEMPLATES.items()}
 CONTAINERS = {
     f"{name}/{container['name']}": container
     for name, pod in PODS.items()
@@ -145,6 +147,38 @@ def test_the_container_is_restricted(name):
     }
 
 
+@each_container
+def test_the_pod_monitor_finds_its_metrics(name):
+    monitor, container = load("monitoring/pod-monitor.yaml")["spec"], CONTAINERS[name]
+    labels = TEMPLATES[name.partition("/")[0]]["metadata"]["labels"]
+    assert monitor["selector"]["matchLabels"].items() <= labels.items()
+    scraped = {endpoint["port"] for endpoint in monitor["podMetricsEndpoints"]}
+    (port,) = (port["containerPort"] for port in container["ports"] if port["name"] in scraped)
+    assert flags(container)["--admin"] == f"0.0.0.0:{port}"
+
+
+def test_llm_ds_router_is_told_where_the_sidecar_is_and_what_it_serves():
+    router, container = load("llm-d/values.yaml")["router"]["epp"], CONTAINERS["llm-d/render"]
+    plugins = yaml.safe_load(router["pluginsCustomConfig"][router["pluginsConfigFile"]])["plugins"]
+    (producer,) = (one["parameters"] for one in plugins if one["type"] == "token-producer")
+    url = f"http://{flags(container)['--http']}"
+    assert producer == {"modelName": container["args"][1], "vllm": {"url": url}}
+
+
+def test_the_fleet_mounts_every_file_where_the_sidecar_looks():
+    pod = load("fleet/models.yaml")["spec"]["template"]["spec"]
+    (container,), (config_map,) = (
+        pod["containers"],
+        load("fleet/kustomization.yaml")["configMapGenerator"],
+    )
+    own = flags(container)
+    assert own.pop("--models") == container["volumeMounts"][0]["mountPath"]
+    assert own.items() <= flags(CONTAINERS["render/render"]).items()
+    assert pod["volumes"][0]["configMap"]["name"] == config_map["name"]
+    files = read_folder(ROOT / "deploy/fleet/models")
+    assert [f"models/{file.name}" for file in files if file.model(())] == config_map["files"]
+
+
 def test_renderers_and_the_engine_load_the_same_model():
     models = {
         (container["args"][1], *(flags(container).get(flag) for flag in VLLM_FLAGS))
@@ -163,7 +197,7 @@ def requirements(lines):
 def test_the_image_pins_the_tested_versions_without_the_gpu_packages(version):
     image, tested, gpu_only = (
         requirements((ROOT / "requirements" / name).read_text().splitlines())
-        for name in (f"{version}/sidecar.txt", f"{version}/dev.txt", "gpu-only.txt")
+        for name in (f"{version}/sidecar.txt", f"{version}/dev.txt", "not-in-sidecar.txt")
     )
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert requirements(project["dependencies"]).keys() <= image.keys(), "run `make lock-image`"

@@ -74,7 +74,7 @@ def is_qwen(pair):
 
 
 def options_of(pair):
-    if pair.name == "internvl" and not at_least(0, 34):  # Its video processor refuses them all.
+    if pair.name == "internvl" and not at_least(0, 35):  # Its video processor refuses them all.
         return []
     return QWEN_OPTIONS if is_qwen(pair) else OPTIONS.get(pair.name, [])
 

@@ -97,6 +97,18 @@ def test_greedy_output_equals_transformers_alone_and_at_once(rig):
     assert "for trying out and testing" in rig.service.log
 
 
+def test_the_engines_own_account_of_its_start_is_in_the_log(rig):
+    assert "KV cache size" in rig.service.log
+
+
+def test_a_gpu_can_be_required():
+    listeners = "--grpc", "127.0.0.1:0", "--http", "off"
+    hidden = {"CUDA_VISIBLE_DEVICES": "-1"}
+    status, _, err = tokenside("generate", SMOLLM, "--require-gpu", *listeners, env=hidden)
+    assert status == 1
+    assert "torch finds no GPU" in err
+
+
 def test_token_ids_alone_and_the_closing_figures(rig):
     prompt = RenderedPrompt(token_ids=rig.render(QUESTIONS[2]).token_ids)
     for _ in range(2):

@@ -10,7 +10,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: tokenside-generation}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: tokenside-generation}
+      labels: {app.kubernetes.io/name: tokenside-generation, tokenside/metrics: "true"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -27,6 +27,7 @@ spec:
             - Qwen/Qwen2.5-VL-7B-Instruct
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
+            - --require-gpu
             - --grpc=0.0.0.0:50052
             - --http=off
             - --admin=0.0.0.0:9090

@@ -4,7 +4,7 @@ resources:
   - router.yaml
 patches:
   - path: sidecar.yaml
-    target: {kind: Deployment, name: .*-epp}
+    target: {kind: Deployment|StatefulSet, name: .*-epp}
 images:
   - name: tokenside
     newName: example.com/tokenside # Where you pushed the image.

@@ -21,3 +21,20 @@ spec:
           command: [vllm, launch, render]
       volumes:
         - {name: model-cache, emptyDir: {}}
+---
+# The chart's form with GKE's preferred backends.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: preferred-epp
+spec:
+  serviceName: preferred-epp
+  selector:
+    matchLabels: {app.kubernetes.io/name: preferred-epp}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: preferred-epp}
+    spec:
+      containers:
+        - name: epp
+          image: example.com/endpoint-picker

@@ -5,6 +5,8 @@ metadata:
   name: router-epp # The target in kustomization.yaml decides what is patched.
 spec:
   template:
+    metadata:
+      labels: {tokenside/metrics: "true"}
     spec:
       containers:
         - name: vllm-render

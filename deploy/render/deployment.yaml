@@ -8,7 +8,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: tokenside-render}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: tokenside-render}
+      labels: {app.kubernetes.io/name: tokenside-render, tokenside/metrics: "true"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

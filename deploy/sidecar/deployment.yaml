@@ -9,7 +9,7 @@ spec:
     matchLabels: {app.kubernetes.io/name: tokenside-gateway}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: tokenside-gateway}
+      labels: {app.kubernetes.io/name: tokenside-gateway, tokenside/metrics: "true"}
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false

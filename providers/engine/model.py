@@ -25,7 +25,7 @@ class EngineModel:
         self, settings: GenerationSettings, on_fall_back: bool, begin: Callable[[str], None]
     ) -> None:
         begin("reading vLLM's flags")
-        flags, _ = parse_flags(settings.vllm_args)
+        flags, _ = parse_flags(settings.vllm_args, settings.config, settings.own_flags)
         if flags.headless:
             raise FatalError(
                 "--headless is refused: run `vllm serve --headless` on the other nodes"
@@ -47,7 +47,7 @@ class EngineModel:
         self.device: str = current_platform.device_type
 
         begin("loading the tokenizer and processor")
-        hash_model = settings.hash_model or self.config.model_config.model
+        hash_model = flags.hash_model or settings.hash_model or self.config.model_config.model
         renderer = stock.load_renderer(self.config, hash_model)
         self.serving = stock.build_serving(flags, renderer)
         self.info = describe(self.serving, hash_model)

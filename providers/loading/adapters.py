@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from vllm.lora.request import LoRARequest
 
+from ...core.requests import Adapter
+
 
 def declared_adapters(flags: Namespace) -> dict[str, LoRARequest]:
     """One of `--default-mm-loras` has its modality for a name."""
@@ -14,6 +16,11 @@ def declared_adapters(flags: Namespace) -> dict[str, LoRARequest]:
         name: LoRARequest(name, number, path)
         for number, (name, path) in enumerate(paths.items(), 1)
     }
+
+
+def as_request(adapter: Adapter) -> LoRARequest:
+    """For hashing, which does not read its number."""
+    return LoRARequest(adapter.name, 1, adapter.path)
 
 
 def adapter_for(

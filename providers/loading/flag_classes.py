@@ -23,10 +23,13 @@ NEED_A_DEVICE = """
     sleep_mode_offload_cudagraph mm_processor_cache_type mm_shm_cache_max_object_size_mb
     mm_shm_cache_buffer_name mm_tensor_ipc mm_processor_device mm_ipc_gpu_memory_gb
 """
-_READ_BY_TOKENSIDE = (
-    "Tokenside reads it first: spell it in full on the command line, not in --config"
+LISTENERS = frozenset(
+    """host port uds grpc grpc_port api_key ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs
+    ssl_ciphers enable_ssl_refresh""".split()  # noqa: SIM905
 )
+"""In a `--config` file these are the engine's own, and are skipped."""
 REFUSED = {
+    **dict.fromkeys(LISTENERS, "Tokenside reads it first, so spell it in full"),
     "skip_tokenizer_init": "rendering needs the tokenizer",
     "tokens_only": "rendering needs the tokenizer",
     "tool_server": "tool servers are not supported",
@@ -34,8 +37,6 @@ REFUSED = {
     "uds": "use --http unix:PATH",
     "grpc_port": "use --grpc HOST:PORT",
     "ssl_ciphers": "the ciphers cannot be chosen",
-    **dict.fromkeys(("host", "port", "api_key", "ssl_keyfile", "ssl_certfile"), _READ_BY_TOKENSIDE),
-    **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs", "enable_ssl_refresh"), _READ_BY_TOKENSIDE),
 }
 # These shape only vLLM's HTTP server, its logs and its answers.
 FOR_VLLMS_SERVER = """

@@ -1,10 +1,14 @@
 """vLLM's own flags, read by vLLM's own parser."""
 
 import logging
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from tempfile import NamedTemporaryFile
 from typing import NoReturn
 
+import yaml  # type: ignore[import-untyped]
 from vllm.entrypoints.common.cli_args import (
     init_parser_plugin,
     make_arg_parser,
@@ -15,24 +19,37 @@ from vllm.entrypoints.common.cli_args import (
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ...core.errors import FatalError
-from .flag_classes import AFFECT_RENDERING, CLASSED, NEED_A_DEVICE, REFUSED
+from ...core.model_files import NO_FILE, ModelFile
+from ...core.requests import Json
+from .flag_classes import AFFECT_RENDERING, CLASSED, LISTENERS, NEED_A_DEVICE, REFUSED
 
 log = logging.getLogger(__name__)
 
 
 class _Parser(FlexibleArgumentParser):
+    known_flags: Sequence[str] = ()
+
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments"):
+            for flag in re.findall(r"(?<!\S)--[\w-]+", message)[:1]:
+                for near in get_close_matches(flag, self.known_flags, 1):
+                    message += f". Did you mean {near}?"
         raise FatalError(message)
 
 
-def parse_flags(argv: Sequence[str]) -> tuple[Namespace, Namespace]:
-    """The flags as given, and their defaults."""
+def parse_flags(
+    argv: Sequence[str], config: ModelFile = NO_FILE, own_flags: Sequence[str] = ()
+) -> tuple[Namespace, Namespace]:
+    """The flags as given, and their defaults. The command line wins over the file."""
     parser = make_arg_parser(_Parser())
-    flags, defaults = parser.parse_args(list(argv)), parser.parse_args([])
-    if flags.model_tag:
-        flags.model = flags.model_tag
-    elif not flags.config and not any(arg.split("=")[0] == "--model" for arg in argv):
-        raise FatalError("no MODEL was given; put its hub name or folder first")
+    defaults, model, settings = parser.parse_args([]), config.model(argv), config.settings()
+    parser.known_flags = [*own_flags, *(_spelled([name]) for name in vars(defaults))]
+    hash_model = settings.pop("hash-model", None)
+    rest = argv[1:] if argv and argv[0] == model else argv
+    flags = parser.parse_args([*_as_flags(parser, config.name, settings), *rest])
+    flags.model, flags.hash_model = flags.model_tag or model, hash_model
+    if not flags.model:
+        raise FatalError("no MODEL was given; give a hub name or a folder")
     for name, why in REFUSED.items():
         if vars(flags).get(name) != vars(defaults).get(name):
             raise FatalError(f"{_spelled([name])} is refused: {why}")
@@ -45,8 +62,10 @@ def parse_flags(argv: Sequence[str]) -> tuple[Namespace, Namespace]:
     return flags, defaults
 
 
-def parse_render_flags(argv: Sequence[str]) -> Namespace:
-    flags, defaults = parse_flags(argv)
+def parse_render_flags(
+    argv: Sequence[str], config: ModelFile, own_flags: Sequence[str]
+) -> Namespace:
+    flags, defaults = parse_flags(argv, config, own_flags)
     given = {name for name, default in vars(defaults).items() if vars(flags)[name] != default}
     if unknown := given - CLASSED:
         log.warning("These flags are new to Tokenside, and may be ignored: %s", _spelled(unknown))
@@ -56,6 +75,21 @@ def parse_render_flags(argv: Sequence[str]) -> Namespace:
         {name: vars(defaults)[name] for name in given.intersection(NEED_A_DEVICE.split())}
     )
     return flags
+
+
+def _as_flags(parser: _Parser, file_name: str, settings: Json) -> list[str]:
+    """The file may be an engine's, with that server's own listeners."""
+    skipped = [key for key in settings if key.replace("-", "_") in LISTENERS]
+    if skipped:
+        log.info(
+            "%s: skipping the keys of the engine's own server: %s", file_name, " ".join(skipped)
+        )
+    if not (rest := {key: value for key, value in settings.items() if key not in skipped}):
+        return []
+    with NamedTemporaryFile("w", suffix=".yaml") as file:  # vLLM reads only a file.
+        yaml.safe_dump(rest, file, sort_keys=False)
+        file.flush()
+        return parser.load_config_file(file.name)
 
 
 def _spelled(names: Iterable[str]) -> str:

@@ -47,11 +47,16 @@ def load_config(flags: Namespace, processor_cache_bytes: int) -> VllmConfig:
 
 def load_renderer(config: VllmConfig, hash_model: str) -> BaseRenderer:
     renderer = renderer_from_config(config)
-    if (processor := renderer.mm_processor) is not None:
-        processor.info.get_hf_processor()  # Loaded before the fork, so that workers share it.
-        if hash_model != config.model_config.model:
-            hash_media_as(processor, hash_model)
+    load_processor(renderer)
+    if renderer.mm_processor is not None and hash_model != config.model_config.model:
+        hash_media_as(renderer.mm_processor, hash_model)
     return renderer
+
+
+def load_processor(renderer: BaseRenderer) -> None:
+    """Call before the fork, so that workers share it."""
+    if renderer.mm_processor is not None:
+        renderer.mm_processor.info.get_hf_processor()
 
 
 def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
@@ -80,6 +85,11 @@ def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
     return Serving(
         models, online, disabled_thinking_effort=flags.anthropic_disabled_thinking_effort
     )
+
+
+def takes_chats(online: OnlineRenderer) -> bool:
+    needs_template = isinstance(online.renderer, HfRenderer) and not online.use_harmony
+    return not needs_template or any(chat_templates(online))
 
 
 def chat_templates(online: OnlineRenderer) -> list[str | None]:

@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import os
 import struct
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ class SharedFiles:
         """Serves the processes that are forked after this."""
         self._capacity = capacity_bytes
         self._descriptor = os.memfd_create("tokenside-images")
+        weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, _BOUNDS.size + capacity_bytes)
         self._oldest_first = OrderedDict[bytes, _Record]()
         self._start = self._end = 0

@@ -11,7 +11,7 @@ from ...core.requests import BlockHashing, RenderRequest
 from ...core.results import Digests, Rendered
 from ...core.settings import Limits
 from ...core.supervision import HEAVY
-from ..loading.adapters import adapter_for
+from ..loading.adapters import adapter_for, as_request
 from ..loading.optional import if_possible, unavailable
 from .fast.known_blocks import KnownBlocks
 from .parsed import Parsed
@@ -46,6 +46,7 @@ class BlockHasher:
         if request.api == "responses":  # vLLM looks for no default adapter there.
             modalities = {}
         adapter = adapter_for(self._adapters, parsed.body.model, modalities)
+        adapter = as_request(request.adapter) if request.adapter else adapter
         salt = parsed.body.cache_salt
         lineage = adapter and (adapter.lora_name, adapter.lora_path), salt
         for result in results:

@@ -1,5 +1,6 @@
 """A loaded model: its stock renderer, and the pipeline that is built around it."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -9,9 +10,11 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.renderers import BaseRenderer
 
-from ...core.fast_paths import with_dependents
+from ...core.fast_paths import ALL_PATHS, with_dependents
+from ...core.requests import Adapter
 from ...core.settings import RenderSettings
 from ..loading import stock
+from ..loading.adapters import as_request
 from ..loading.describe import describe
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
@@ -26,41 +29,75 @@ if TYPE_CHECKING:
     from .stages import Stages
     from .text import TextCodec
 
+log = logging.getLogger(__name__)
+
 
 class Model:
-    def __init__(self, settings: RenderSettings, begin: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: RenderSettings, begin: Callable[[str], None], trails: Trails | None = None
+    ) -> None:
         """Loads the model, and tells `begin` of each step. Starts no thread, so may be forked."""
         self.settings = settings
         begin("reading vLLM's flags")
-        flags = parse_render_flags(settings.vllm_args)
+        flags = parse_render_flags(settings.vllm_args, settings.config, settings.own_flags)
 
         begin("loading the configuration")
         config = stock.load_config(flags, settings.cache_bytes("tensors"))
-        hash_model = settings.hash_model or config.model_config.model
+        hash_model = flags.hash_model or settings.hash_model or config.model_config.model
 
         begin("loading the tokenizer, template and processor")
+        if settings.models:
+            from ..upstream import process_state
+
+            process_state.forget_processor_template(config.model_config.tokenizer)
         load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
         renderer = load(config, flags, hash_model)
         if_possible(
             "the guard of the slow tokenizer", lambda: guard_tokenizer(renderer, settings.limits)
         )
         self.stock = stock.build_serving(flags, renderer)
+        if settings.models:
+            process_state.give_own_parser(self.stock.online_renderer)
         self.info = describe(self.stock, hash_model)
 
+        self.name = self.info.served_names[0]
+        self._declared = dict(self.stock.models.lora_requests)
+        if not stock.takes_chats(self.stock.online_renderer):
+            log.warning(
+                "%s has no chat template, so chats will be refused. See --chat-template", self.name
+            )
         self._named_images = None
         if "image" in self.info.modalities:
             self._named_images = if_possible("sharing images by uuid", self._share_named_images)
 
         if settings.fast_paths:
             begin("building the fast paths")
-        self._trails = Trails(settings.cache_bytes("conversations"))
+        self._trails = trails or Trails(settings.cache_bytes("conversations"))
         self.fast = FastForms(self.stock, settings, self._trails)
         self.reader = Reader(self.stock, settings, self._trails, self.fast.reader)
         stages = self.fast.build("inline", self._stages)
         self.pipeline = Pipeline(self.stock, self.reader, stages, self.fast, settings.limits)
-        self.info.paths_off = with_dependents(self.fast.off)
+        self.set_paths_off(with_dependents(self.fast.off))
         self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
+
+    def set_paths_off(self, paths_off: dict[str, str]) -> None:
+        self.info.paths_off, self.paths_on = paths_off, ALL_PATHS.difference(paths_off)
+
+    def names(self) -> set[str]:
+        """By which a request may ask for it."""
+        return {*self.info.served_names, *self.stock.models.lora_requests}
+
+    def follow(self, adapters: list[Adapter]) -> None:
+        """Takes these beside those that its flags declare, or in their place."""
+        known, wanted = (
+            self.stock.models.lora_requests,
+            {one.name: as_request(one) for one in adapters},
+        )
+        if self.fast.reader and known.keys() - wanted.keys() - self._declared.keys():
+            self.fast.reader.forget_settings()  # They have passed the check of the model's name.
+        known.clear()
+        known.update(self._declared | wanted)
 
     def _share_named_images(self) -> "NamedImages":
         from ..media.named_images import NamedImages

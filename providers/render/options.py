@@ -26,7 +26,8 @@ class OptionalFields:
     ) -> None:
         body = parsed.body
         for result in results:
-            result.model, result.cache_salt = body.model, body.cache_salt
+            result.model = request.adapter.name if request.adapter else body.model
+            result.cache_salt = body.cache_salt
             if request.want_ids_as_json:
                 arguments = result.token_ids, parsed.trail
                 result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)

@@ -32,7 +32,7 @@ class MediaHost(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.hits.append(self.path)
-        data, status, delay, headers = self.server.files[int(self.path[1:])]
+        data, status, delay, headers = self.server.files[int(self.path.split("/")[1])]
         self.server.release.wait(delay)
         with suppress(ConnectionError):
             self.send_response(status)

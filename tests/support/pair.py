@@ -14,7 +14,7 @@ from tokenside.providers.upstream.version import at_least
 
 from . import engine_hashes, folders
 from .planted_faults import Faults
-from .processes import BIN, Sidecar
+from .processes import SIDECAR, Sidecar
 from .replies import as_reply, decoded
 from .stock import Stock
 from .typed import to_typed
@@ -135,7 +135,7 @@ class Pair:
             own, how = (*own, "--hash-model", self.model), {"env": {"HF_HUB_OFFLINE": "1"}}
         if name == "awkward":
             cpu = str(min(os.sched_getaffinity(0)))
-            how = {"launcher": ("taskset", "-c", cpu, BIN / "tokenside")}
+            how = {"launcher": ("taskset", "-c", cpu, *SIDECAR)}
         if name == "planted":
             self._folder = tempfile.TemporaryDirectory()
             self.faults = Faults(Path(self._folder.name))

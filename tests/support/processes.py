@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -25,6 +26,8 @@ STOCK_ENV = {
     "CUDA_VISIBLE_DEVICES": "",
     "VLLM_NO_USAGE_STATS": "1",
 }
+SIDECAR = shlex.split(os.environ.get("TEST_SIDECAR", "")) or [BIN / "tokenside"]
+"""The command under test. The variable lets an image's own files stand in."""
 _handed_out = set()
 _PATH_SERIES = re.compile(
     r'^tokenside_fast_path(?:_fallbacks)?_total{path="(\w+)"(?:,reason="(\w+)")?} (.+)$', re.M
@@ -156,7 +159,7 @@ class Samples(dict):
 
 
 class Sidecar(Process):
-    def __init__(self, model, *flags, env=None, launcher=(BIN / "tokenside",), cwd=None):
+    def __init__(self, model, *flags, env=None, launcher=SIDECAR, cwd=None):
         port, self.address = free_port(), f"127.0.0.1:{free_port()}"
         listeners = ["--grpc", self.address, "--http", f"127.0.0.1:{port}"]
         command = [*launcher, "serve", model, *listeners, "--workers", "1", *flags]

@@ -64,6 +64,7 @@ class RenderOptions(_message.Message):
     RETURN_GENERATION_FIELD_NUMBER: _builtins.int
     MEDIA_PAYLOAD_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    LORA_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model name in place of the body's."""
     return_text: _builtins.bool
@@ -76,6 +77,12 @@ class RenderOptions(_message.Message):
     def block_hashes(self) -> Global___BlockHashOptions:
         """If set, fills `RenderedPrompt.block_hashes`."""
 
+    @_builtins.property
+    def lora(self) -> Global___Lora:
+        """The call's adapter, which the sidecar need not know. With no `path`, it must know the name.
+        Among several models, `model` or the body's must still name the adapter's base model.
+        """
+
     def __init__(
         self,
         *,
@@ -84,10 +91,11 @@ class RenderOptions(_message.Message):
         return_generation: _builtins.bool = ...,
         media_payload: Global___MediaPayload.ValueType = ...,
         block_hashes: Global___BlockHashOptions | None = ...,
+        lora: Global___Lora | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "lora", b"lora"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "media_payload", b"media_payload", "model", b"model", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "lora", b"lora", "media_payload", b"media_payload", "model", b"model", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -631,12 +639,17 @@ class GetModelInfoRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A served name or a LoRA name. Empty means the first model."""
     def __init__(
         self,
+        *,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -657,6 +670,7 @@ class GetModelInfoResponse(_message.Message):
     TOKENSIDE_VERSION_FIELD_NUMBER: _builtins.int
     FAST_PATHS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that was loaded."""
     max_model_len: _builtins.int
@@ -671,7 +685,7 @@ class GetModelInfoResponse(_message.Message):
 
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
-        """The declared LoRA adapters."""
+        """The LoRA adapters that are declared, or that `--lora-from` found."""
 
     @_builtins.property
     def modalities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -685,6 +699,10 @@ class GetModelInfoResponse(_message.Message):
     def fingerprint(self) -> _prompt_pb2.Fingerprint:
         """The fingerprint that every result carries."""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetModelInfoResponse]:
+        """Every model of a sidecar that has `--models`, if the request named none."""
+
     def __init__(
         self,
         *,
@@ -697,10 +715,11 @@ class GetModelInfoResponse(_message.Message):
         tokenside_version: _builtins.str = ...,
         fast_paths: _abc.Iterable[Global___FastPath] | None = ...,
         fingerprint: _prompt_pb2.Fingerprint | None = ...,
+        models: _abc.Iterable[Global___GetModelInfoResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "models", b"models", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -708,7 +727,7 @@ Global___GetModelInfoResponse: _TypeAlias = GetModelInfoResponse  # noqa: Y015
 
 @_typing.final
 class Lora(_message.Message):
-    """A LoRA adapter from `--lora-modules`."""
+    """A LoRA adapter. Both fields enter an engine's prefix-cache keys."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -18,11 +18,13 @@ _FIRST_TURNS_SHARE = 1 / 16
 class Trail:
     """Holds one state for each stage, which only that stage reads and which is never changed."""
 
-    __slots__ = ("keys", "shelf", "size", "states")
+    __slots__ = ("index", "keys", "shelf", "size", "states")
 
     def __init__(self) -> None:
         self.shelf: _Shelf | None = None
         """None if the trail is not kept."""
+        self.index: dict[Hashable, Trail] = {}
+        """Its model's trails, by their keys."""
         self.keys: dict[Hashable, Hashable] = {}
         self.states: dict[object, tuple[Any, int]] = {}
         self.size = 0
@@ -55,8 +57,8 @@ NO_TRAIL = Trail()
 
 
 class _Shelf:
-    def __init__(self, budget_bytes: float, by_key: dict[Hashable, Trail]) -> None:
-        self._budget, self._size, self._by_key = budget_bytes, 0, by_key
+    def __init__(self, budget_bytes: float) -> None:
+        self._budget, self._size = budget_bytes, 0
         self._oldest_first: dict[Trail, None] = {}
 
     def add(self, trail: Trail) -> None:
@@ -81,18 +83,24 @@ class _Shelf:
     def forget(self, trail: Trail) -> None:
         self.remove(trail)
         for key in trail.keys.values():
-            if self._by_key.get(key) is trail:
-                del self._by_key[key]
+            if trail.index.get(key) is trail:
+                del trail.index[key]
 
 
 class Trails:
     """A key must hold its request's cache salt."""
 
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int, shelves: tuple[_Shelf, _Shelf] | None = None) -> None:
         self._by_key: dict[Hashable, Trail] = {}
         # Many first turns get no second, and must not push out the conversations that go on.
-        self._first_turns = _Shelf(budget_bytes * _FIRST_TURNS_SHARE, self._by_key)
-        self._conversations = _Shelf(budget_bytes * (1 - _FIRST_TURNS_SHARE), self._by_key)
+        self._first_turns, self._conversations = shelves or (
+            _Shelf(budget_bytes * _FIRST_TURNS_SHARE),
+            _Shelf(budget_bytes * (1 - _FIRST_TURNS_SHARE)),
+        )
+
+    def for_another_model(self) -> "Trails":
+        """With the same budget, and none of the same trails."""
+        return Trails(0, (self._first_turns, self._conversations))
 
     def find(self, keys: Iterable[Hashable]) -> Trail | None:
         """By the first key that has one."""
@@ -105,6 +113,7 @@ class Trails:
             resumes.shelf.remove(trail)
         else:
             trail = Trail()
+            trail.index = self._by_key
             trail.states = resumes.states.copy() if resumes else {}
             trail.size = _TRAIL_BYTES + sum(size for _, size in trail.states.values())
         (self._first_turns if is_first_turn else self._conversations).add(trail)

@@ -41,6 +41,9 @@ class KnownSettings:
         run.report.caches.append(("settings", 1, 0) if entry else ("settings", 0, 1))
         return entry[0] if entry else None
 
+    def forget(self) -> None:
+        self._known.clear()
+
     async def learn(
         self,
         key: Hashable,

@@ -91,6 +91,9 @@ class HistoryReader:
         messages = settled.opening + read.messages
         return Parsed(settled.body, payload, read.may_wait, read.trail, messages, settled)
 
+    def forget_settings(self) -> None:
+        self._settings.forget()
+
     def _read_small(self, request: RenderRequest, run: Run) -> _Conversation | None:
         """A short chat with no tools costs less to render than to remember."""
         text = request.body
