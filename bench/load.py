@@ -61,7 +61,7 @@ def fleet_memory(models: list[str], workloads: dict[str, list[bytes]]) -> list[f
         with Sidecar(flag, "--workers", 2) as sidecar:
             server = OverGrpc(sidecar)
             ready = server.memory_mb()
-            for name in ("short", "agent", "document"):
+            for name in ("short", "document"):  # Mistral refuses `agent` as Qwen takes it.
                 bodies = zip(map(json.loads, workloads[name]), itertools.cycle(models))
                 measure(server, [encoded(body | {"model": model}) for body, model in bodies])
             return [sidecar.start_seconds, ready, server.memory_mb()]

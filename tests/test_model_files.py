@@ -235,7 +235,8 @@ def test_a_mistyped_flag_of_our_own_gets_a_suggestion():
     assert serve(folders.SMOLLM, "--wokers", "2")[2].endswith("Did you mean --workers?\n")
 
 
-def test_the_model_may_follow_a_flag(tmp_path):
+def test_the_model_may_follow_a_flag_but_not_another_model(tmp_path):
+    assert "unrecognized arguments: b" in serve("a", "--max-model-len", "9", "b")[2]
     assert "while loading the configuration" in serve("--max-model-len", "9", tmp_path)[2]
 
 

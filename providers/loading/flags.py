@@ -47,6 +47,8 @@ def parse_flags(
     hash_model = settings.pop("hash-model", None)
     rest = argv[1:] if argv and argv[0] == model else argv
     flags = parser.parse_args([*_as_flags(parser, config.name, settings), *rest])
+    if flags.model_tag and rest is not argv:
+        raise FatalError(f"unrecognized arguments: {flags.model_tag}")
     flags.model, flags.hash_model = flags.model_tag or model, hash_model
     if not flags.model:
         raise FatalError("no MODEL was given; give a hub name or a folder")
