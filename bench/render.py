@@ -81,7 +81,7 @@ def compare(model: str, names: list[str], starters: Starters) -> dict[str, dict]
         for name in names:
             progress(f"Running {name}")
             workload = WORKLOADS[name]
-            for size in (_WARM_UP_REQUESTS, workload.size):
+            for size in (max(_WARM_UP_REQUESTS, 2 * workload.stock_takes_one_in), workload.size):
                 chats = source.chats(workload.conversations, size)
                 results[name] = measure(servers, workload, chats)
             progress(
