@@ -32,7 +32,6 @@ class RequestMedia:
         """In the order of the messages."""
         self.image_uuids: list[str | None] = []
         """Of those files, if any has one and the files were asked for."""
-        self.characters_with_offsets = 0
 
     @cached_property
     def downloads(self) -> Downloads:
@@ -47,7 +46,6 @@ class RequestMedia:
     ) -> None:
         """Makes vLLM's connectors in this task serve this request."""
         self.attachments, self.image_reader, self.image_files = attachments, image_reader, []
-        self.characters_with_offsets = 0
         _CURRENT.set(self)
 
     def before_decoding(self, pixels: int) -> None:

@@ -19,6 +19,7 @@ from ..upstream.serving import VALIDATORS, mm_payload_for
 from .memory.trails import NO_TRAIL, Trail, Trails
 from .parsed import Parsed
 from .run import Run
+from .slow_tokenizer import check_offsets
 
 if TYPE_CHECKING:
     from .fast.history.reader import HistoryReader
@@ -106,6 +107,9 @@ class Reader:
                 validated = VALIDATORS[request.api](body)
             except ValidationError as error:
                 raise from_validation(error) from None
+        if request.api == "completion" and body.get("return_token_offsets"):
+            prompts = validated.prompt if type(validated.prompt) is list else []
+            check_offsets(prompts, self._config.max_model_len, self._settings.limits)
         return Parsed(
             validated, payload or validated.mm_payload, may_wait, has_odd_settings=not is_text
         )

@@ -21,27 +21,22 @@ _PROMPTS_WITH_OFFSETS = 2
 def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
     """Call before the renderer is copied."""
     tokenizer, context = renderer.tokenizer, renderer.model_config.max_model_len
-    most_bytes = max(int(limits.max_slow_text_mb * MIB), _BYTES_A_TOKEN * context)
+    most_bytes = _most_bytes(context, limits)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
     def count(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
 
     def check(text: str, params: TokenizeParams) -> None:
-        media = current_media()
-        media.supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
+        current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         if params.truncate_prompt_tokens is None and params.max_input_tokens:
             if is_far_over(text, params.max_input_tokens, count):
                 raise past_the_context(params)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:
             what = f"This request needs the slow tokenizer for over {most_bytes} bytes of text"
             raise past_limit(what, "--max-slow-text-mb")
-        if params.return_token_offsets:  # Each prompt's are kept until the last is done.
-            media.characters_with_offsets += len(text)
-            if media.characters_with_offsets > (most := _PROMPTS_WITH_OFFSETS * most_bytes):
-                raise past_limit(
-                    f"Offsets are asked for over {most} characters", "--max-slow-text-mb"
-                )
+        if params.return_token_offsets:
+            check_offsets([text], context, limits)
 
     def guarded(tokenize: Any) -> Any:
         def tokenize_checked(prompt: Json, params: TokenizeParams) -> Any:
@@ -53,6 +48,17 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
 
     renderer.tokenize_prompt = guarded(renderer.tokenize_prompt)
     renderer.tokenize_prompt_async = guarded(renderer.tokenize_prompt_async)
+
+
+def check_offsets(prompts: list[Any], context: int, limits: Limits) -> None:
+    """Each prompt's offsets are kept until the last is done."""
+    most = _PROMPTS_WITH_OFFSETS * _most_bytes(context, limits)
+    if sum([len(one) for one in prompts if type(one) is str]) > most:
+        raise past_limit(f"Offsets are asked for over {most} characters", "--max-slow-text-mb")
+
+
+def _most_bytes(context: int, limits: Limits) -> int:
+    return max(int(limits.max_slow_text_mb * MIB), _BYTES_A_TOKEN * context)
 
 
 def is_far_over(text: str, limit: int, count: Callable[[str], int], least_chars: int = 0) -> bool:
