@@ -1,11 +1,11 @@
 """What the front and the parent say to each other, one datagram a message."""
 
-import os
 import socket
 import zlib
 
 import msgspec
 
+from ..core.memory_file import memory_file
 from ..core.model_files import ModelFile
 from ..core.results import ModelInfo
 from ..core.settings import RenderSettings
@@ -50,7 +50,7 @@ Order = Load | Change | Fork | Kill
 
 def send_order(channel: socket.socket, order: Order, *fds: int) -> None:
     """In a file, since a datagram holds only about 200 KB, and models' files may hold templates."""
-    with open(os.memfd_create("tokenside-order"), "wb") as file:
+    with open(memory_file("tokenside-order"), "wb") as file:
         file.write(msgspec.msgpack.encode(order))
         file.flush()
         socket.send_fds(channel, [b"!"], [file.fileno(), *fds])

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 import msgspec
 
 from ..core.errors import Reason, RequestError
+from ..core.memory_file import memory_file
 from ..core.requests import Adapter
 from ..core.results import Report
 
@@ -133,8 +134,8 @@ Incoming = TypeVar("Incoming")
 
 
 def shared_memory() -> int:
-    """A descriptor for a new `Channel`. It needs no `/dev/shm`."""
-    descriptor = os.memfd_create("tokenside")
+    """A descriptor for a new `Channel`."""
+    descriptor = memory_file("tokenside")
     os.ftruncate(descriptor, _SHARED_BYTES)
     return descriptor
 

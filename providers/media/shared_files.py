@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from ...core.memory_file import memory_file
+
 _BOUNDS = struct.Struct("<QQ")
 """Where the oldest record begins and the newest ends, in bytes written since the start."""
 _RECORD_HEAD = struct.Struct("<16sQII")
@@ -36,7 +38,7 @@ class SharedFiles:
     def __init__(self, capacity_bytes: int) -> None:
         """Serves the processes that are forked after this."""
         self._capacity = capacity_bytes
-        self._descriptor = os.memfd_create("tokenside-images")
+        self._descriptor = memory_file("tokenside-images")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, _BOUNDS.size + capacity_bytes)
         self._oldest_first = OrderedDict[bytes, _Record]()
