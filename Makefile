@@ -52,6 +52,9 @@ load: $(READY) ## Measure throughput and memory with one and two workers
 bench-engine: $(READY) ## Measure the generation service against vLLM's engine called directly
 	$(BIN)/python -m bench.generate $(ARGS)
 
+bench-reuse: $(READY) ## Measure `tokenside reuse` on a log of 100,000 requests
+	$(BIN)/python -m bench.replay $(ARGS)
+
 soak: $(READY) ## Send 50,000 checked requests while killing workers
 	$(BIN)/python -m bench.soak $(ARGS)
 
@@ -89,4 +92,4 @@ lock: | $(UV) ## Pin one vLLM version's dependencies again after a change to pyp
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-engine bench load bench-engine soak scale lint check proto lock
+.PHONY: help setup demo test test-families test-exact test-engine bench load bench-engine bench-reuse soak scale lint check proto lock

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import FatalError
+from .options import bounded
 
 if TYPE_CHECKING:
     import grpc
 
     from ..client import RenderClient
+    from .misses.prompts import Prompts
 
 
 def add_connect_flags(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +21,11 @@ def add_connect_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--server", metavar="ADDRESS", help="or call HOST:PORT or unix:PATH")
     parser.add_argument("--api-key", metavar="KEY", help="the server's key")
     add_tls_flags(parser)
+
+
+def add_block_size_flag(parser: argparse.ArgumentParser) -> None:
+    text = "the engine's (default: the server's, else 16)"
+    parser.add_argument("--block-size", metavar="TOKENS", type=bounded(int, 1, 1 << 20), help=text)
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,3 +67,14 @@ def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderC
                 yield client
     except CallError as error:
         raise FatalError(f"the sidecar at {args.server or args.model} gave {error}") from None
+
+
+@contextmanager
+def hashed_prompts(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["Prompts"]:
+    from .misses.prompts import Prompts
+    from .target import Target
+
+    if args.model and args.block_size:
+        vllm_args = [*vllm_args, "--block-size", str(args.block_size)]
+    with sidecar(args, vllm_args) as client:
+        yield Prompts(Target(client, bool(args.model)), args.block_size, bool(args.model))

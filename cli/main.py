@@ -7,12 +7,14 @@ import sys
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
-from . import gateway, generate, render, serve, up, verify
+from . import diff, gateway, generate, render, reuse, serve, up, verify
 from .options import read_environment
 
 _COMMANDS = {
     "serve": serve,
     "render": render,
+    "diff": diff,
+    "reuse": reuse,
     "verify": verify,
     "generate": generate,
     "gateway": gateway,

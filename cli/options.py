@@ -15,10 +15,14 @@ T = TypeVar("T")
 _TRUTHS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def bounded(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+def bounded(
+    kind: Callable[[str], float], least: float, most: float = math.inf
+) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not least <= (value := kind(text)) < math.inf:
             raise argparse.ArgumentTypeError(f"{text} is not at least {least:g}")
+        if value > most:
+            raise argparse.ArgumentTypeError(f"{text} is over {most}")
         return value
 
     return number

@@ -11,7 +11,12 @@ from typing import Any
 from ..core.errors import FatalError, shorten
 from .saved import Saved
 
-_ROUTES = {"chat": "/v1/chat/completions/render", "completion": "/v1/completions/render"}
+_ROUTES = {
+    "chat": "/v1/chat/completions",
+    "completion": "/v1/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
 # vLLM's /tokenize has no such fields, so it would count a request that sets them differently.
 _BEYOND_TOKENIZE = ("truncate_prompt_tokens", "documents", "suffix")
 
@@ -45,26 +50,40 @@ class Reference:
         self.model: str = models["data"][0].get("root") or ""
         """MODEL as the server was launched."""
         self.name: str = models["data"][0]["id"]
+        self.max_model_len: int = models["data"][0].get("max_model_len") or 1 << 30
+        self.adapters: dict[str, str] = {
+            card["id"]: card.get("root") or "" for card in models["data"] if card.get("parent")
+        }
+        """Each one's path."""
         status, reply = self._call("/version", None)
         self.version: str | None = reply.get("version") if status == 200 else None
         """None if a proxy keeps that route to itself."""
-        self.renders = self._call(_ROUTES["completion"], {"prompt": "a"})[0] not in (403, 404)
+        self.renders = self._call("/v1/completions/render", {"prompt": "a"})[0] not in (403, 404)
         """`vllm serve` has the render routes only with --enable-scale-out."""
 
     def render(self, request: Saved) -> list[Prompt] | str:
         """The prompts, or the message of its refusal."""
         body = request.body
         if self.renders:
-            status, reply = self._call(_ROUTES[request.api], body | {"mm_payload": "none"})
-        elif any(map(body.get, _BEYOND_TOKENIZE)) or not isinstance(body.get("prompt", ""), str):
+            status, reply = self._call(
+                f"{_ROUTES[request.api]}/render", body | {"mm_payload": "none"}
+            )
+            if status == 404 and reply.get("detail"):  # An older vLLM lacks the route.
+                raise NotComparable
+        elif not _suits_tokenize(request):
             raise NotComparable
         else:
             status, reply = self._call("/tokenize", body)
         if status != 200:
-            return shorten(str(reply.get("error", {}).get("message", reply)), 300)
+            return _message(reply)
         if not self.renders:
             return [Prompt(reply["tokens"])]
         return [_prompt(one) for one in (reply if isinstance(reply, list) else [reply])]
+
+    def generate_one_token(self, request: Saved) -> None:
+        status, reply = self._call(_ROUTES[request.api], request.body | {"max_tokens": 1})
+        if status != 200:
+            raise FatalError(f"{self._url} does not generate: {status}, {_message(reply)}")
 
     def decode(self, token_ids: list[int]) -> str:
         return self._call("/detokenize", {"tokens": token_ids})[1].get("prompt", "?")
@@ -83,6 +102,16 @@ class Reference:
                 return reply.status, json.load(reply)
         except (OSError, ValueError, HTTPException) as error:
             raise FatalError(f"no answer from vLLM at {self._url}{path}: {error}") from None
+
+
+def _suits_tokenize(request: Saved) -> bool:
+    if request.api not in ("chat", "completion") or any(map(request.body.get, _BEYOND_TOKENIZE)):
+        return False
+    return isinstance(request.body.get("prompt", ""), str)
+
+
+def _message(refusal: dict[str, Any]) -> str:
+    return shorten(str(refusal.get("error", {}).get("message", refusal)), 300)
 
 
 def _prompt(reply: dict[str, Any]) -> Prompt:

@@ -2,75 +2,63 @@
 
 import argparse
 import json
-import sys
 from typing import TYPE_CHECKING
 
-from ..core.errors import printable
 from .connect import add_connect_flags, sidecar
-from .saved import Saved, read_saved
+from .file_args import add_api_flag, split_files
+from .saved import Saved, SavedFile, report
 
 if TYPE_CHECKING:
     from tokenside.v1.prompt_pb2 import RenderedPrompt
 
-    from ..client import CallError, RenderClient
-
 SUMMARY = "render saved requests and show their tokens"
 USAGE = "[FILE] (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
 DESCRIPTION = """\
-Shows each prompt with its token boundaries and image spans. FILE holds OpenAI-style chat or
-completion requests, as JSON or JSON Lines. Exits with 1 if any request is refused."""
+Shows each prompt with its token boundaries, image spans, salt and adapter. FILE, or standard input,
+holds chat, completion, Anthropic or Responses requests, as JSON or JSON Lines. Exits with 1 if any
+is unreadable or refused."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", nargs="?", default="-", help="(default: stdin)")
     add_connect_flags(parser)
+    add_api_flag(parser)
     parser.add_argument(
         "--json", action="store_true", default=None, help="print a line of JSON for each prompt"
     )
 
 
-def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
-    requests = read_saved(args.file)
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    files, vllm_args = split_files(rest, 0, 1)
+    requests = SavedFile(files[0] if files else "-", args.api)
     from rich.console import Console
 
-    from ..client import CallError
     from .show import show
+    from .target import Target
 
-    console, refused = Console(highlight=False, soft_wrap=True), False
+    console, any_failed = Console(highlight=False, soft_wrap=True), False
     with sidecar(args, vllm_args) as client:
-        # A saved request names the model as its server did. --model says which one is meant.
-        name = client.model_info().served_names[0] if args.model else ""
-        for number, request in enumerate(requests, 1):
-            try:
-                prompts = render(client, request, model=name, return_text=bool(args.json))
-            except CallError as error:
-                if not is_refusal(error):
-                    raise
-                refused = True
-                print(printable(f"{request.where}: {error}"), file=sys.stderr)
+        target = Target(client, takes_any_name=bool(args.model))
+        for request in requests:
+            head: dict[str, object] = {"request": request.number}
+            if request.custom_id is not None:
+                head["custom_id"] = request.custom_id
+            prompts = (
+                target.render_or_refusal(request, return_text=bool(args.json))
+                if isinstance(request, Saved)
+                else request.problem
+            )
+            if isinstance(prompts, str):
+                any_failed = True
+                report(request, prompts)
                 if args.json:
-                    print(json.dumps({"request": number, "error": str(error)}))
+                    print(json.dumps(head | {"error": prompts}))
                 continue
             for prompt in prompts:
                 if args.json:
-                    print(json.dumps({"request": number, **_plain(prompt)}))
+                    print(json.dumps(head | _plain(prompt)))
                 else:
-                    pieces = client.detokenize(
-                        prompt.token_ids, pieces=True, model=prompt.model
-                    ).pieces
-                    show(console, request.where, prompt, pieces)
-    return int(refused)
-
-
-def render(client: "RenderClient", request: Saved, **options: object) -> "list[RenderedPrompt]":
-    if request.api == "chat":
-        return [client.chat(request.body, **options)]
-    return client.completion(request.body, **options)
-
-
-def is_refusal(error: "CallError") -> bool:
-    """Whether it is about this one request, so that the next may still work."""
-    return error.code.name not in ("UNAVAILABLE", "UNAUTHENTICATED", "UNIMPLEMENTED")
+                    show(console, request.where, prompt, target)
+    return int(any_failed)
 
 
 def _plain(prompt: "RenderedPrompt") -> dict[str, object]:

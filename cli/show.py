@@ -8,10 +8,17 @@ from rich.text import Text
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..core.errors import printable
+from .target import Target
 
 
-def show(console: Console, title: str, prompt: RenderedPrompt, pieces: Sequence[str]) -> None:
-    console.print(Text(f"{printable(title)}: {len(prompt.token_ids)} tokens", "bold"))
+def show(console: Console, title: str, prompt: RenderedPrompt, target: Target) -> None:
+    facts = [f"{title}: {len(prompt.token_ids)} tokens"]
+    if adapter := target.adapter_of(prompt):
+        facts.append(f"adapter {adapter}")
+    if prompt.cache_salt:
+        facts.append(f"salt {prompt.cache_salt}")
+    console.print(Text(printable(", ".join(facts)), "bold"))
+    pieces = target.client.detokenize(prompt.token_ids, pieces=True, model=prompt.model).pieces
     text, position = Text(), 0
     for feature in prompt.features:
         _add_tokens(text, pieces[position : feature.offset])

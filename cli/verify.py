@@ -2,68 +2,125 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..core.api_shapes import api_of
 from ..core.errors import FatalError, printable
 from ..core.samples import image_sample, text_samples
 from .connect import add_connect_flags, sidecar
-from .render import is_refusal, render
-from .saved import Saved, read_saved
+from .file_args import add_api_flag, split_files
+from .saved import Saved, SavedFile, Unreadable, report
 
 if TYPE_CHECKING:
+    from tokenside.v1.render_pb2 import GetModelInfoResponse
+
     from ..client import RenderClient
     from .reference import Reference
+    from .target import Target
 
 SUMMARY = "compare a sidecar with a live vLLM server"
-USAGE = "[FILE] --vllm URL (--server ADDRESS | --model MODEL [vLLM's flags])"
+USAGE = "[FILE] --vllm URL (--server ADDRESS | --model MODEL [vLLM's flags]) [--kv-events ADDRESS]"
 DESCRIPTION = """\
-Sends the requests in FILE, or a built-in set, to both. Shows the first token that differs and the
-setting that is likely at fault, and then exits with 1, as it does if their versions of vLLM differ.
-It generates nothing."""
+Sends the requests in FILE (- for standard input), or a built-in set, to both. Shows the first token
+that differs and the setting that is likely at fault, and then exits with 1. So it does if their
+versions of vLLM differ, or if a request of FILE is unreadable or refused by both.
+It generates nothing, but for a few single tokens under --kv-events."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", nargs="?", help="JSON or JSON Lines; - for stdin")
     parser.add_argument("--vllm", metavar="URL", help="the engine, such as http://localhost:8000")
     parser.add_argument("--vllm-api-key", metavar="KEY", help="its key")
+    parser.add_argument(
+        "--kv-events", metavar="ADDRESS", help="check block hashes too, against its events here"
+    )
     add_connect_flags(parser)
+    add_api_flag(parser)
 
 
-def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
-    from .reference import NotComparable, Reference
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    from .reference import Reference
+    from .target import Target
 
+    files, vllm_args = split_files(rest, 0, 1)
     if not args.vllm:
         raise FatalError("give the vLLM server's address as --vllm URL")
-    requests = read_saved(args.file) if args.file else []
+    given = SavedFile(files[0], args.api) if files else None
     reference = Reference(args.vllm, args.vllm_api_key, args.tls_ca)
     if not reference.renders:
-        print("vLLM runs without --enable-scale-out, so only its /tokenize is compared: no hashes.")
-    counts = Counter[str]()
+        print(
+            "vLLM runs without --enable-scale-out, so its /tokenize is compared: no media hashes."
+        )
     with sidecar(args, vllm_args) as client:
-        info = client.model_info()
-        if several := len(info.models) > 1:
-            if not (same := [one for one in info.models if reference.name in one.served_names]):
-                raise FatalError(f"the sidecar has no model {reference.name}, which vLLM serves")
-            info = same[0]
-            requests = [Saved(one.where, {"model": reference.name} | one.body) for one in requests]
-        versions_differ = _compare_versions(info.vllm_version, reference.version)
-        if not requests:
-            bodies = text_samples() + [image_sample()] * ("image" in info.modalities)
-            bodies = [body | {"model": reference.name} for body in bodies] if several else bodies
-            requests = [Saved(f"built-in request {n}", body) for n, body in enumerate(bodies, 1)]
-        for request in requests:
-            try:
-                outcome, lines = _compare(request, client, reference)
-            except NotComparable:
-                outcome, lines = "not comparable", []
-            counts[outcome] += 1
-            if lines:
-                print("\n  ".join(map(printable, [f"{request.where}:", *lines])), end="\n\n")
-    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        target = Target(client)
+        model = _model_of(reference, target)
+        failed = _compare_versions(model.vllm_version, reference.version)
+        counts = _compare_all(given or _built_in(model), target, reference, bool(given))
+        print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+        if args.kv_events:
+            failed |= _compare_hashes(args.kv_events, target, model, reference)
     if not counts["same"] + counts["different"]:
         raise FatalError("no request was rendered by both, so nothing is verified")
-    return int(versions_differ or bool(counts["different"]))
+    unverified = counts["unreadable"] + counts["refused by both"] if given else 0
+    return int(failed or bool(counts["different"] + unverified))
+
+
+def _model_of(reference: "Reference", target: "Target") -> "GetModelInfoResponse":
+    model = target.model_of(reference.name)
+    if len(target.info.models) > 1 and reference.name not in model.served_names:
+        raise FatalError(f"the sidecar has no model {reference.name}, which vLLM serves")
+    return model
+
+
+def _built_in(model: "GetModelInfoResponse") -> Iterator[Saved]:
+    bodies = text_samples() + [image_sample()] * ("image" in model.modalities)
+    for number, body in enumerate(bodies, 1):
+        yield Saved(f"built-in request {number}", body, api_of(body))
+
+
+def _compare_all(
+    requests: Iterable[Saved | Unreadable], target: "Target", reference: "Reference", given: bool
+) -> Counter[str]:
+    """Built-in requests may be refused: not every model takes tools."""
+    from .reference import NotComparable
+
+    counts = Counter[str]()
+    for request in requests:
+        if isinstance(request, Unreadable):
+            counts["unreadable"] += 1
+            report(request, request.problem)
+            continue
+        if len(target.info.models) > 1:
+            request = request.with_body({"model": reference.name} | request.body)
+        try:
+            outcome, lines = _compare(request, target, reference)
+        except NotComparable:
+            outcome, lines = "not comparable", []
+        counts[outcome] += 1
+        if outcome == "different":
+            print("\n  ".join(map(printable, [f"{request.where}:", *lines])), end="\n\n")
+        elif lines and given:
+            report(request, lines[0])
+    return counts
+
+
+def _compare_hashes(
+    address: str, target: "Target", model: "GetModelInfoResponse", reference: "Reference"
+) -> bool:
+    """Prints what is wrong, and tells whether anything is."""
+    from .hash_check import HashCheck
+    from .kv_events import listening
+
+    with listening(address) as events:
+        check = HashCheck(target, model, reference, events)
+        findings = list(check.findings())
+    failed = any(finding.is_fault for finding in findings)
+    agreed = f"Block hashes equal the engine's KV events, on {check.probes} prompts."
+    print("Block hashes differ from the engine's KV events:" if failed else agreed)
+    for finding in findings:
+        print(f"  {printable(finding.text)}")
+    return failed
 
 
 def _compare_versions(ours: str, theirs: str | None) -> bool:
@@ -86,25 +143,18 @@ def _decode(client: "RenderClient", model: str, ids: list[int]) -> str:
     return client.detokenize(ids, model=model).text
 
 
-def _compare(
-    request: Saved, client: "RenderClient", reference: "Reference"
-) -> tuple[str, list[str]]:
-    from ..client import CallError
+def _compare(request: Saved, target: "Target", reference: "Reference") -> tuple[str, list[str]]:
     from .drift import explain
     from .reference import NotComparable, Prompt
 
     theirs = reference.render(request)
     flags = "likely cause: --served-model-name, --max-model-len, or a parser or --trust flag"
-    try:
-        prompts = render(client, request)
-    except CallError as error:
-        if not is_refusal(error):
-            raise
+    if isinstance(prompts := target.render_or_refusal(request), str):
         if isinstance(theirs, str):
-            return "refused by both", []
+            return "refused by both", [f"refused by both: {theirs}"]
         if not reference.renders:  # /tokenize makes few of the engine's checks.
-            raise NotComparable from None
-        return "different", [f"only the sidecar refuses it: {error.message}", flags]
+            raise NotComparable
+        return "different", [f"only the sidecar refuses it: {prompts}", flags]
     if isinstance(theirs, str):
         return "different", [f"only vLLM refuses it: {theirs}", flags]
     for prompt, other in zip(prompts, theirs, strict=True):
@@ -116,6 +166,6 @@ def _compare(
             other.masks and [feature.is_embed[:] for feature in features],
         )
         if ours != other:
-            decoders = (partial(_decode, client, prompt.model), reference.decode)
+            decoders = (partial(_decode, target.client, prompt.model), reference.decode)
             return "different", explain(request, (ours, other), decoders, reference.model)
     return "same", []

@@ -2,7 +2,7 @@
 
 from .connection import CallError
 from .generation import AsyncGenerationClient, GenerationClient
-from .render import AsyncRenderClient, RenderClient
+from .render import AsyncRenderClient, RenderClient, batch_item
 
 __all__ = [
     "AsyncGenerationClient",
@@ -10,4 +10,5 @@ __all__ = [
     "CallError",
     "GenerationClient",
     "RenderClient",
+    "batch_item",
 ]

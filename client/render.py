@@ -1,7 +1,7 @@
 """Clients of the render sidecar."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,8 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from tokenside.v1.render_pb2_grpc import RenderServiceStub
 from tokenside.v1.request_pb2 import Chat, Completion
 
+from ..core.api_shapes import NoRequest, UnclearApi, api_of
+from ..core.requests import Api
 from .connection import Async, Blocking, call_errors
 
 Body = Mapping[str, Any] | bytes
@@ -43,7 +45,7 @@ class RenderClient(Blocking):
     def batch(
         self, chats: Iterable[Body | Chat | pb.BatchItem], **options: Any
     ) -> list[pb.BatchResult]:
-        """A `BatchItem` may hold any kind of request, and has its own options."""
+        """A body's shape tells its API. A `BatchItem` has its own options."""
         with call_errors():
             return list(self._stub.RenderBatch(_batch(chats, options), **self._how).results)
 
@@ -142,14 +144,41 @@ def _responses(request: Body, options: dict[str, Any]) -> pb.RenderResponsesRequ
     )
 
 
+def batch_item(request: Body | Chat, api: Api | None = None, **options: Any) -> pb.BatchItem:
+    """With no `api`, the body's shape tells it. Raises `ValueError` if it has two APIs' fields."""
+    api = api or ("chat" if isinstance(request, Chat) else _api_of(request))
+    return pb.BatchItem(**{api: _REQUESTS[api](request, options)})
+
+
+_REQUESTS: dict[Api, Callable[[Any, dict[str, Any]], Any]] = {
+    "chat": _chat,
+    "completion": _completion,
+    "messages": _messages,
+    "responses": _responses,
+}
+
+
 def _batch(
-    chats: Iterable[Body | Chat | pb.BatchItem], options: dict[str, Any]
+    requests: Iterable[Body | Chat | pb.BatchItem], options: dict[str, Any]
 ) -> pb.RenderBatchRequest:
     items = (
-        one if isinstance(one, pb.BatchItem) else pb.BatchItem(chat=_chat(one, options))
-        for one in chats
+        one if isinstance(one, pb.BatchItem) else batch_item(one, **options) for one in requests
     )
     return pb.RenderBatchRequest(items=items)
+
+
+def _api_of(request: Body) -> Api:
+    """What is no request at all goes as a chat, for the sidecar to refuse."""
+    try:
+        body = json.loads(request) if isinstance(request, bytes) else dict(request)
+    except (ValueError, RecursionError):
+        return "chat"
+    try:
+        return api_of(body) if isinstance(body, dict) else "chat"
+    except NoRequest:
+        return "chat"
+    except UnclearApi as error:
+        raise ValueError(f"A request's API is unclear: {error}. Use batch_item().") from None
 
 
 def _json(body: Body) -> bytes:

@@ -46,6 +46,11 @@ def check_part_count(count: int, limits: Limits) -> None:
         raise past_limit(f"{what}, and the limit is {limits.max_parts}", "--max-parts")
 
 
+def most_tokens_of_a_count(context: int) -> int:
+    """A count may pass the context. This bounds its images and its block hashes."""
+    return max(8 * context, 1 << 20)
+
+
 def check_reply_size(size: float, limits: Limits) -> None:
     if size > limits.max_reply_mb * MIB:
         what = (

@@ -14,10 +14,21 @@ Payload = Literal["none", "metadata", "tensors", "source"]
 
 @dataclass(frozen=True, slots=True)
 class BlockHashing:
-    block_size: int
-    algorithm: str
-    lookahead_tokens: int
-    tower_lora: bool
+    block_size: int = 0
+    algorithm: str = ""
+    lookahead_tokens: int = 0
+    tower_lora: bool = False
+    ignore_flags: bool = False
+
+    def over(self, flags: "BlockHashing") -> "BlockHashing":
+        """A call's own options, with the rest from the engine's flags."""
+        below = BlockHashing() if self.ignore_flags else flags
+        return BlockHashing(
+            self.block_size or below.block_size,
+            self.algorithm or below.algorithm or "sha256",
+            self.lookahead_tokens or below.lookahead_tokens,
+            self.tower_lora or below.tower_lora,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +81,7 @@ class RenderRequest(msgspec.Struct):
     """In place of any that `model` names."""
     payload: Payload | None = None
     """None leaves it to the body's `mm_payload`."""
+    omit_ids: bool = False
     want_text: bool = False
     want_generation: bool = False
     want_ids_as_json: bool = False

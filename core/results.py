@@ -5,7 +5,7 @@ from typing import TypedDict
 
 import msgspec
 
-from .requests import Json
+from .requests import BlockHashing, Json
 
 
 class Span(TypedDict):
@@ -54,6 +54,7 @@ class Rendered(msgspec.Struct):
     """The other keys of vLLM's reply, if they were asked for."""
     model: str | None = None
     cache_salt: str | None = None
+    omit_ids: bool = False
     text: str = ""
     set_by_client: list[str] = []
     sources: list[bytes] = []
@@ -101,5 +102,6 @@ class ModelInfo:
     modalities: list[str]
     vllm_version: str
     fingerprint: Fingerprint
+    hashing: BlockHashing = field(default_factory=BlockHashing)
     paths_off: dict[str, str] = field(default_factory=dict)
     """The fast paths that are off, each with its reason."""

@@ -7,6 +7,7 @@ from rich.console import Console
 
 from tokenside.cli.children import private_sidecar
 from tokenside.cli.show import show
+from tokenside.cli.target import Target
 from tokenside.client import RenderClient
 from tokenside.v1.request_pb2 import Chat, ContentPart, Media, Message
 
@@ -25,6 +26,5 @@ with (
 ):
     for title, request in requests.items():
         prompt = client.chat(request)
-        pieces = client.detokenize(prompt.token_ids, pieces=True).pieces
-        show(Console(highlight=False, soft_wrap=True), title, prompt, pieces)
+        show(Console(highlight=False, soft_wrap=True), title, prompt, Target(client))
         print("First token IDs:", prompt.token_ids[:12], "\n")

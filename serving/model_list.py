@@ -8,7 +8,7 @@ from importlib.metadata import version
 from aiohttp import web
 
 from tokenside.v1.prompt_pb2 import Fingerprint
-from tokenside.v1.render_pb2 import GetModelInfoResponse, Lora
+from tokenside.v1.render_pb2 import BlockHashOptions, GetModelInfoResponse, Lora
 
 from ..core.json_text import write
 from ..core.requests import Json
@@ -27,6 +27,12 @@ def model_info(info: ModelInfo) -> GetModelInfoResponse:
         vllm_version=info.vllm_version,
         tokenside_version=_VERSION,
         fingerprint=Fingerprint(**asdict(info.fingerprint)),
+        block_hashes=BlockHashOptions(
+            block_size=info.hashing.block_size,
+            algorithm=info.hashing.algorithm,
+            lookahead_tokens=info.hashing.lookahead_tokens,
+            tower_connector_lora=info.hashing.tower_lora,
+        ),
     )
 
 

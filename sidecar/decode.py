@@ -102,6 +102,7 @@ def _from_message(api: Api, message: Any, limits: Limits, json: bytes = b"") -> 
         )
     request.payload, request.model = _PAYLOADS[options.media_payload], options.model
     request.want_text, request.want_generation = options.return_text, options.return_generation
+    request.omit_ids = options.omit_token_ids
     if options.HasField("lora"):
         if not options.lora.name:
             raise RequestError("Set the name under which the engine has it.", "options.lora.name")
@@ -110,8 +111,9 @@ def _from_message(api: Api, message: Any, limits: Limits, json: bytes = b"") -> 
         how = options.block_hashes
         request.block_hashing = BlockHashing(
             how.block_size,
-            how.algorithm or "sha256",
+            how.algorithm,
             how.lookahead_tokens,
             how.tower_connector_lora,
+            how.ignore_flags,
         )
     return request

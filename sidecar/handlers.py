@@ -51,7 +51,7 @@ class Handlers:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
         request = decode.from_call(job, body, self._limits)
         model = _begin_on(self._catalog.for_request(request), job, run)
-        results = await model.pipeline.render(request, run)
+        results = await model.render(request, run)
         if job.kind in decode.HTTP_APIS:
             bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
             if request.api != "completion":
@@ -79,7 +79,7 @@ class Handlers:
                 request = decode.from_batch_item(item, self._limits)
                 model = self._catalog.for_request(request)
                 own.report = _report_for(model, run.report)
-                results = await _begin_on(model, job, own).pipeline.render(request, own)
+                results = await _begin_on(model, job, own).render(request, own)
                 outcome = self._prompts(model, results)
                 run.faults.extend(own.faults)
                 if (room := room - sum(map(len, outcome))) < 0:

@@ -10,9 +10,10 @@ from tokenside.v1 import prompt_pb2
 from ..core.json_text import write
 from ..core.requests import Json
 from ..core.results import Digests, Features, Rendered, in_prompt_order
-from .wire import field, field_head
+from .wire import field, field_head, number_field
 
 _IDS = prompt_pb2.RenderedPrompt.TOKEN_IDS_FIELD_NUMBER
+_COUNT = prompt_pb2.RenderedPrompt.TOKEN_COUNT_FIELD_NUMBER
 _FINGERPRINT = prompt_pb2.RenderedPrompt.FINGERPRINT_FIELD_NUMBER
 _BLOCK_HASHES = prompt_pb2.RenderedPrompt.BLOCK_HASHES_FIELD_NUMBER
 _DIGESTS = prompt_pb2.BlockHashes.DIGESTS_FIELD_NUMBER
@@ -44,7 +45,9 @@ def _identity(fingerprint: bytes, model: str | None, cache_salt: str | None) -> 
 
 def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
     """A `RenderedPrompt`'s wire form, in pieces. Its IDs are already in that form."""
-    pieces = [field_head(_IDS, len(result.token_ids)), result.token_ids]
+    pieces = [number_field(_COUNT, len(result.token_ids) // 4)]
+    if not result.omit_ids:
+        pieces += field_head(_IDS, len(result.token_ids)), result.token_ids
     if result.block_hashes is not None:
         pieces += field(_BLOCK_HASHES, *_block_hashes(result.block_hashes))
     pieces.append(_identity(fingerprint, result.model, result.cache_salt))

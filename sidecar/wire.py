@@ -16,6 +16,10 @@ def field_head(number: int, size: int) -> bytes:
     return bytes((*head, size))
 
 
+def number_field(number: int, value: int) -> bytes:
+    return bytes((number << 3,)) + field_head(number, value)[1:]
+
+
 def cut_out(message: memoryview, number: int, beside: int) -> tuple[memoryview, bytes] | None:
     """One field's content, and the message without it.
 

@@ -1,37 +1,20 @@
 """`--lora-from`: adapters that engines load while the sidecar runs."""
 
 import asyncio
-import json
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from aiohttp import web
-from safetensors.numpy import save_file
 
 from tokenside.client import CallError
 from tokenside.sidecar.adapter_lists import AdapterLists
 
 from .support.bodies import chat, prose
-from .support.engines import KvEvents, stock_engine, together
+from .support.engines import KvEvents, make_adapter, stock_engine, together
 from .support.folders import SMOLLM
 from .support.pair import ROUTES
 from .support.processes import Sidecar, free_port, http_call, tokenside, wait_for
-
-
-def make_adapter(folder):
-    folder.mkdir()
-    layer, noise = "base_model.model.model.layers.0.self_attn.o_proj", np.random.default_rng(0)
-    shapes = {"A": (8, 576), "B": (576, 8)}
-    weights = {
-        f"{layer}.lora_{name}.weight": noise.random(shape, np.float32)
-        for name, shape in shapes.items()
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return str(folder)
 
 
 @pytest.mark.engine

@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from tokenside.cli.saved import read_saved
-from tokenside.core.errors import FatalError
+from tokenside.client import batch_item
+from tokenside.providers.upstream.version import at_least
 
 from .support import folders
 from .support.bodies import chat, look, picture
-from .support.pair import on
+from .support.pair import HERMES, on
 from .support.processes import free_port, tokenside
 
 ONE, TWO = chat("Café 漢"), {"prompt": "Two"}
@@ -20,43 +20,6 @@ LINES = f"{json.dumps(ONE, ensure_ascii=False)}\n{json.dumps(TWO)}\n"
 
 def serve(*args, env=None):
     return tokenside("serve", *args, "--grpc", "127.0.0.1:0", "--http", "off", env=env)
-
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        LINES.encode(),
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        LINES.encode("utf-16-le"),
-        LINES.encode("utf-16-be"),
-        LINES.replace("\n", "\r\n\r\n  ").encode(),
-        LINES.replace("\n", "\r").encode(),
-        b"".join(line.encode("utf-8-sig") for line in LINES.splitlines()),
-        json.dumps([ONE, TWO], indent=2).encode(),
-        (json.dumps(ONE, indent=2) + json.dumps({"url": "/v1/completions", "body": TWO})).encode(),
-    ],
-    ids=range(10),
-)
-def test_files_as_people_save_them(tmp_path, data):
-    (tmp_path / "saved").write_bytes(data)
-    requests = read_saved(str(tmp_path / "saved"))
-    assert [(one.api, one.body) for one in requests] == [("chat", ONE), ("completion", TWO)]
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [
-        (b"\n \n", "holds no request"),
-        (LINES.encode() + b'{"prompt": }', "line 3, column 12: not valid JSON"),
-        (b'\n{"prompt": "Caf\xe9"}', "line 2: not UTF-8"),
-        (b'[{"prompt": "a"}, 5]', "line 1, item 2: a request is an object"),
-    ],
-)
-def test_a_bad_file_is_named_with_its_line(tmp_path, data, words):
-    (tmp_path / "saved").write_bytes(data)
-    with pytest.raises(FatalError, match=words):
-        read_saved(str(tmp_path / "saved"))
 
 
 @on("qwen2.5-vl")
@@ -72,10 +35,46 @@ def test_render_shows_boundaries_and_spans_and_escapes_controls(pair):
     assert "standard input, line 2: NOT_FOUND" in err
 
 
+@on("qwen2.5")
+def test_render_shows_the_salt_and_the_adapter(pair):
+    bodies = [chat("Hi"), chat("Hi", cache_salt="tenant"), chat("Hi", model="sql")]
+    stdin = json.dumps([*bodies, chat("Hi", model="alias")]).encode()
+    _, out, _ = tokenside("render", "--server", pair.sidecar.address, stdin=stdin)
+    heads = [line.partition(" tokens")[2] for line in out.splitlines() if "input, line" in line]
+    assert heads == ["", ", salt tenant", ", adapter sql", ""]
+
+
+@on("qwen2.5")
+def test_a_mixed_log_with_bad_lines(pair):
+    claude = {"model": "main", "max_tokens": 9, "system": "Be brief.", **chat("Hi")}
+    bodies = {"chat": ONE, "completion": TWO, "messages": claude, "responses": {"input": "Hi"}}
+    if not at_least(0, 35):
+        del bodies["messages"], bodies["responses"]
+    lines = [json.dumps({"custom_id": "a", "url": "/v1/completions", "body": {"prompt": []}})]
+    lines += [json.dumps(ONE)[:20], *map(json.dumps, bodies.values())]
+    lines.append(json.dumps({"custom_id": "z", "url": "/v1/chat/completions", "body": ONE}))
+    stdin = "\n".join(lines).encode()
+    status, out, err = tokenside("render", "--server", pair.sidecar.address, "--json", stdin=stdin)
+    refused, cut, *rendered, last = map(json.loads, out.splitlines())
+    assert (status, refused["custom_id"], last["custom_id"]) == (1, "a", "z")
+    assert (cut, "error" in refused) == ({"request": 2, "error": "cut short"}, True)
+    assert "line 2: cut short" in err
+
+    replies = [pair.renders(body, api=api) for api, body in bodies.items()]
+    expected = [(one[0] if isinstance(one, list) else one)["token_ids"] for one in replies]
+    assert [one["token_ids"] for one in rendered] == expected
+    for form in (bodies.values(), [json.dumps(body).encode() for body in bodies.values()]):
+        assert [one.prompts[0].token_ids for one in pair.client.batch(form)] == expected
+    with pytest.raises(ValueError, match='"system" and OpenAI\'s "stop"'):
+        pair.client.batch([claude | {"stop": "."}])
+    (told,) = pair.client.batch([batch_item(claude | {"stop": "."}, "chat")])
+    assert told.prompts[0].token_ids == pair.renders(chat("Hi"))["token_ids"]
+
+
 @on("smollm2")
 def test_render_loads_a_model_and_prints_json(pair, tmp_path):
-    (tmp_path / "saved").write_text(json.dumps([ONE | {"model": "in-production"}, TWO]))
-    status, out, err = tokenside("render", tmp_path / "saved", "--model", pair.model, "--json")
+    stdin = json.dumps([ONE | {"model": "in-production"}, TWO]).encode()
+    status, out, err = tokenside("render", "--model", pair.model, *HERMES, "--json", stdin=stdin)
     assert status == 0, err
     expected = [pair.renders(ONE), *pair.renders(TWO)]
     lines = [json.loads(line) for line in out.splitlines()]
@@ -89,13 +88,16 @@ def test_render_loads_a_model_and_prints_json(pair, tmp_path):
         (["render", "missing.json", "--server", "unix:none"], "cannot read missing.json"),
         (["render"], "one of --model MODEL and --server ADDRESS"),
         (["render", "--server", f"127.0.0.1:{free_port()}"], "UNAVAILABLE"),
+        (["diff", "-", "--server", "unix:none"], "give two files, not 1"),
+        (["diff", "-", "-", "--server", "unix:none"], "holds more than one request"),
+        (["reuse", "--server", "unix:none"], "give one file, not 0"),
         (["serve"], "MODEL is missing"),
         (["serve", "model", "--grpc", "9000"], "not HOST:PORT or unix:PATH"),
         (["serve", "model", "--workers", "0"], "not at least 1"),
         (["serve", "model", "--http", "127.0.0.1:0", "--port", "1"], "either --http"),
         (["serve", "model", "--ssl-certfile", "missing.pem"], "cannot load the TLS files"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_mistake_gets_a_message(args, words):
     status, _, err = tokenside(*args, stdin=LINES.encode())

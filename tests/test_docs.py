@@ -50,6 +50,11 @@ def test_the_readmes_examples(sidecar):
     assert f"{len(ids)} tokens" in run(sidecar, "sh", render)
 
 
+def test_the_readme_shows_what_diff_prints(sidecar):
+    command, _, shown = blocks("README.md", "console")[0].removeprefix("$ ").partition("\n")
+    assert run(sidecar, "sh", f"cd {ROOT}; {command}") == shown
+
+
 def test_the_api_pages_example(sidecar):
     (program,) = blocks("docs/api.md", "python")
     assert "MODEL_NOT_FOUND" in run(sidecar, sys.executable, program)

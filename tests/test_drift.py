@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from tokenside.providers.upstream.version import at_least
+
 from .support.bodies import chat, look, picture
 from .support.pair import on
 from .support.processes import free_port, tokenside
@@ -26,6 +30,11 @@ def test_verify_does_not_pass_on_nothing(pair):
     status, out, err = verify(pair.sidecar, pair.stock, chat("Hi", model="other"))
     assert (status, out) == (1, "1 refused by both\n")
     assert "nothing is verified" in err
+    status, out, err = verify(pair.sidecar, pair.stock, chat("Hi"), chat("Hi", model="other"))
+    assert (status, out) == (1, "1 same, 1 refused by both\n")
+    assert "item 2: refused by both: The model `other` does not exist" in err
+    status, out, _ = verify(pair.sidecar, pair.stock, {"text": "Hi"}, chat("Hi"))
+    assert (status, out) == (1, "1 unreadable, 1 same\n")
     _, _, err = tokenside(
         "verify", "--server", pair.sidecar.address, "--vllm", f"127.0.0.1:{free_port()}"
     )
@@ -48,3 +57,12 @@ def test_verify_names_the_setting_at_fault(pair):
     assert "--mm-processor-kwargs" in processor
     assert "only the sidecar refuses it" in name
     assert f"--hash-model {pair.model}/" in hashes
+
+
+@on("qwen2.5-vl")
+@pytest.mark.skipif(not at_least(0, 35), reason="an older vLLM lacks one of the routes")
+def test_verify_sends_each_api_to_its_own_route(pair):
+    claude = {"model": pair.model, "max_tokens": 9, "system": "Be brief.", **chat("Hi")}
+    assert verify(pair.sidecar, pair.stock, claude, {"input": "Hi"})[:2] == (0, "2 same\n")
+    assert "POST /v1/messages/render" in pair.stock.log
+    assert "POST /v1/responses/render" in pair.stock.log

@@ -1,14 +1,18 @@
 """Block hashes, against those that stock vLLM's own steps give for the same request."""
 
+import json
 from itertools import product
 
 import pytest
 
 from tokenside.client import CallError
 
-from .support import engine_hashes
+from .support import engine_hashes, folders
 from .support.bodies import chat, look, picture, prose
+from .support.engines import together
 from .support.pair import on
+from .support.processes import Sidecar
+from .support.stock import Stock
 
 ADAPTER = ("sql", "/adapters/sql")
 
@@ -64,3 +68,58 @@ def test_a_request_with_an_image_gets_the_default_adapter(pair):
 def test_options_that_cannot_be_met(pair, how, words):
     with pytest.raises(CallError, match=f"INVALID_ARGUMENT.*{words}"):
         pair.client.chat(chat("Hi"), block_hashes={"block_size": 16} | how)
+
+
+def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_path):
+    draft = {"method": "eagle", "model": folders.SMOLLM, "num_speculative_tokens": 2}
+    files = {
+        "pasted": {"block-size": 64, "prefix-caching-hash-algo": "xxhash_cbor"},
+        "drafting": {
+            "block-size": 16,
+            "speculative-config": draft,
+            "enable-tower-connector-lora": True,
+        },
+        "hybrid": {"model": folders.model("qwen3.5"), "block-size": 16},
+        "unit": {"model": folders.model("qwen3.5"), "block-size": 64, "prefix-match-unit": 32},
+    }
+    for name, settings in files.items():
+        settings = {"model": folders.SMOLLM, "served-model-name": name} | settings
+        (tmp_path / f"{name}.yaml").write_text(json.dumps(settings))
+    seed, body = {"PYTHONHASHSEED": "7"}, chat(prose()[:1500])
+
+    def expected(block_size, algorithm, lookahead_tokens):
+        how = dict(block_size=block_size, algorithm=algorithm, lookahead_tokens=lookahead_tokens)
+        return stock.post(
+            engine_hashes.ROUTE, dict(how, body=body, adapter=None, tower_lora=False)
+        )[1]
+
+    def ours(model, **how):
+        hashes = sidecar.client.chat(body, model=model, block_hashes=how).block_hashes
+        return [digest.hex() for digest in hashes.digests]
+
+    sidecar = Sidecar(f"--models={tmp_path}", env=seed)
+    with together(sidecar, stock := Stock(folders.SMOLLM, *engine_hashes.FLAGS, env=seed)):
+        reported = {
+            model.served_names[0]: (
+                how.block_size,
+                how.algorithm,
+                how.lookahead_tokens,
+                how.tower_connector_lora,
+            )
+            for model in sidecar.client.model_info().models
+            for how in [model.block_hashes]
+        }
+        assert reported == {
+            "pasted": (64, "xxhash_cbor", 0, False),
+            "drafting": (16, "sha256", 1, True),
+            "hybrid": (0, "sha256", 0, False),
+            "unit": (32, "sha256", 0, False),
+        }
+        assert ours("pasted") == expected(64, "xxhash_cbor", 0)
+        assert ours("pasted", algorithm="xxhash") == expected(64, "xxhash", 0)
+        assert ours("pasted", block_size=16) == expected(16, "xxhash_cbor", 0)
+        assert ours("drafting") == expected(16, "sha256", 1)
+        assert ours("drafting", block_size=32, ignore_flags=True) == expected(32, "sha256", 0)
+        with pytest.raises(CallError, match="--prefix-match-unit"):
+            ours("hybrid")
+        assert "block-size" not in sidecar.log

@@ -240,7 +240,8 @@ def test_an_adapter_is_chosen_by_the_prompt_or_the_call(rig):
 @pytest.mark.parametrize("fields", [{}, {"cache_salt": "tenant"}, {"model": "noise"}], ids=str)
 def test_block_hashes_are_the_engines(rig, fields):
     """The engine of the image tests has the default algorithm."""
-    how = {"block_size": 128, "algorithm": "sha256_cbor"}
+    how = rig.client.model_info().model.block_hashes
+    assert (how.block_size, how.algorithm) == (128, "sha256_cbor")
     prompt = rig.render(chat(prose()[2000:3200], **fields), block_hashes=how)
     assert len(prompt.block_hashes.low_bits) == 2
     rig.run(prompt, max_tokens=1)

@@ -15,6 +15,7 @@ from ...core.settings import GenerationSettings
 from ..loading import stock
 from ..loading.describe import describe
 from ..loading.flags import parse_flags
+from ..upstream.hash_settings import hashing_by_flags, hashing_of_engine
 from .images import Images
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class EngineModel:
         renderer = stock.load_renderer(self.config, hash_model)
         self.serving = stock.build_serving(flags, renderer)
         self.info = describe(self.serving, hash_model)
+        lookahead = self.config.num_hash_lookahead_tokens
+        self.info.hashing = hashing_by_flags(flags, self.config, lookahead)
         self.parsers = OnlineDerenderer(
             self.config.model_config,
             renderer,
@@ -73,6 +76,7 @@ class EngineModel:
         engine = AsyncLLM.from_vllm_config(config, disable_log_stats=self._flags.disable_log_stats)
         # With `--max-model-len auto` the engine has just lowered it to what fits.
         self.info.max_model_len = config.model_config.max_model_len
+        self.info.hashing = hashing_of_engine(self._flags, config)
         return engine
 
     def _engine_config(self) -> VllmConfig:

@@ -2,15 +2,23 @@
 
 import hashlib
 import json
+import logging
+from argparse import Namespace
 
 import vllm
 from vllm import envs
+from vllm.config import VllmConfig
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
 from vllm.renderers.online_renderer import OnlineRenderer
 
+from ...core.errors import explain
+from ...core.requests import BlockHashing
 from ...core.results import Fingerprint, ModelInfo
+from .optional import if_possible
 from .stock import chat_templates
+
+log = logging.getLogger(__name__)
 
 
 def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
@@ -34,6 +42,24 @@ def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
             dtype=str(config.dtype).removeprefix("torch."),
         ),
     )
+
+
+def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
+    def find() -> BlockHashing:
+        from ..upstream.hash_settings import hashing_by_flags, lookahead_by_flags
+
+        try:
+            lookahead = lookahead_by_flags(flags, config)
+        except Exception as error:  # The draft model may be on the engines' disks alone.
+            lookahead = 0
+            log.warning(
+                "Calls for block hashes must set lookahead_tokens themselves, since "
+                "--speculative-config cannot be read here: %s",
+                explain(error),
+            )
+        return hashing_by_flags(flags, config, lookahead)
+
+    return if_possible("block hashes by the engine's flags", find) or BlockHashing()
 
 
 def _template(online: OnlineRenderer) -> object:

@@ -16,6 +16,8 @@ AFFECT_RENDERING = """
     limit_mm_per_prompt enable_mm_embeds media_io_kwargs mm_processor_kwargs mm_hasher_algorithm
     interleave_mm_strings video_pruning_rate video_pruning_method mm_device_do_normalize
     allowed_local_media_path allowed_media_domains default_mm_loras
+    block_size prefix_match_unit decode_context_parallel_size prefix_caching_hash_algo
+    speculative_config spec_method spec_model spec_tokens enable_tower_connector_lora
 """
 # These ask for a GPU or for shared memory, and change no token.
 NEED_A_DEVICE = """
@@ -53,7 +55,7 @@ FOR_VLLMS_SERVER = """
 FOR_THE_ENGINE = """
     additional_config aggregate_engine_logging all2all_backend allow_deprecated_quantization
     async_scheduling async_scheduling_depth attention_backend attention_config aux_output_config
-    block_size cache_aware_admission_threshold cache_aware_admission_window collect_detailed_traces
+    cache_aware_admission_threshold cache_aware_admission_window collect_detailed_traces
     compilation_config cp_kv_cache_interleave_size cpu_distributed_timeout_seconds cpu_offload_gb
     cpu_offload_params cudagraph_capture_sizes cudagraph_metrics custom_histogram_buckets
     data_parallel_address data_parallel_backend data_parallel_coordinator_startup_timeout_seconds
@@ -61,20 +63,19 @@ FOR_THE_ENGINE = """
     data_parallel_rank data_parallel_rpc_port data_parallel_size data_parallel_size_local
     data_parallel_start_rank data_parallel_supervisor_port dbo_decode_token_threshold
     dbo_prefill_token_threshold dbo_schedule dcp_comm_backend dcp_kv_cache_interleave_size
-    dcp_q_replicate decode_context_parallel_size device_ids diffusion_config disable_cascade_attn
-    disable_chunked_mm_input disable_custom_all_reduce disable_hybrid_kv_cache_manager
-    disable_log_stats disable_nccl_for_dp_synchronization distributed_executor_backend
-    distributed_timeout_seconds download_dir dp_supervisor_probe_failure_threshold
-    dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s dp_sync_interval ec_events_config
-    ec_manager_config ec_transfer_config elastic_ep_max_dp_size enable_batch_sharded_sampling
-    enable_chunked_prefill enable_dbo enable_elastic_ep enable_ep_weight_filter enable_eplb
-    enable_expert_parallel enable_extensible_kv_cache enable_fault_tolerance
-    enable_flash_late_interaction enable_flashinfer_autotune enable_hc_sp
-    enable_layerwise_nvtx_tracing enable_logging_iteration_details enable_lora
-    enable_lora_embedding_modules enable_mamba_cache_stochastic_rounding
-    enable_mamba_shared_prefix_checkpoint enable_mfu_metrics enable_mixed_moe_lora_format
-    enable_moe_shared_loras enable_prefix_caching enable_return_routed_experts
-    enable_shm_tensor_arena enable_tower_connector_lora enable_trace_replay encoder_cache_size
+    dcp_q_replicate device_ids diffusion_config disable_cascade_attn disable_chunked_mm_input
+    disable_custom_all_reduce disable_hybrid_kv_cache_manager disable_log_stats
+    disable_nccl_for_dp_synchronization distributed_executor_backend distributed_timeout_seconds
+    download_dir dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s
+    dp_supervisor_probe_timeout_s dp_sync_interval ec_events_config ec_manager_config
+    ec_transfer_config elastic_ep_max_dp_size enable_batch_sharded_sampling enable_chunked_prefill
+    enable_dbo enable_elastic_ep enable_ep_weight_filter enable_eplb enable_expert_parallel
+    enable_extensible_kv_cache enable_fault_tolerance enable_flash_late_interaction
+    enable_flashinfer_autotune enable_hc_sp enable_layerwise_nvtx_tracing
+    enable_logging_iteration_details enable_lora enable_lora_embedding_modules
+    enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint enable_mfu_metrics
+    enable_mixed_moe_lora_format enable_moe_shared_loras enable_prefix_caching
+    enable_return_routed_experts enable_shm_tensor_arena enable_trace_replay encoder_cache_size
     enforce_eager engram_config eplb_config expert_placement_strategy fail_on_environ_validation
     fault_tolerance_config fully_sharded_loras gdn_prefill_backend gpu_memory_utilization
     ignore_patterns io_processor_plugin ir_op_priority jit_monitor_mode jit_monitor_verbose
@@ -96,16 +97,16 @@ FOR_THE_ENGINE = """
     offload_group_size offload_num_in_group offload_params offload_prefetch_step optimization_level
     per_request_spec_decode_metrics performance_mode pipeline_parallel_size pooler_config
     pp_microbatch_min_tokens prefill_context_parallel_size prefill_schedule_interval
-    prefix_cache_retention_interval prefix_caching_hash_algo prefix_match_unit profiler_config
-    pt_load_map_location quantization quantization_config ray_workers_use_nsight reasoning_config
-    renderer_num_workers replayssm_buffer_len return_sampling_mask safetensors_load_strategy
+    prefix_cache_retention_interval profiler_config pt_load_map_location quantization
+    quantization_config ray_workers_use_nsight reasoning_config renderer_num_workers
+    replayssm_buffer_len return_sampling_mask safetensors_load_strategy
     safetensors_prefetch_block_size safetensors_prefetch_num_threads scheduler_cls
     scheduler_reserve_full_isl scheduling_policy seed show_hidden_metrics_for_version
     shuffle_safetensors_files shutdown_timeout skip_mm_profiling sleep_mode_backend
-    sleep_preserve_parameter_names sparse_indexer_topk_backend spec_method spec_model spec_tokens
-    specialize_active_lora speculative_config stream_interval swa_bounded_replay
-    tensor_parallel_size ubatch_size use_fp64_gumbel use_replayssm use_tqdm_on_load watchdog_config
-    watermark watermark_config weight_transfer_config worker_cls worker_extension_cls
+    sleep_preserve_parameter_names sparse_indexer_topk_backend specialize_active_lora
+    stream_interval swa_bounded_replay tensor_parallel_size ubatch_size use_fp64_gumbel
+    use_replayssm use_tqdm_on_load watchdog_config watermark watermark_config weight_transfer_config
+    worker_cls worker_extension_cls
 """
 CLASSED = frozenset(
     [*REFUSED, *f"{AFFECT_RENDERING} {NEED_A_DEVICE} {FOR_VLLMS_SERVER} {FOR_THE_ENGINE}".split()]

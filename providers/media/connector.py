@@ -25,7 +25,7 @@ class RequestMedia:
     """Where one request's media comes from, and which image files were read for it."""
 
     def __init__(self, limits: Limits, supervisor: Supervisor | None = None) -> None:
-        self._limits, self.supervisor = limits, supervisor or Supervisor()
+        self.limits, self.supervisor = limits, supervisor or Supervisor()
         self.attachments: Mapping[str, bytes] = {}
         self.image_reader: ImageReader | None = None
         self.image_files: list[bytes] = []
@@ -35,11 +35,11 @@ class RequestMedia:
 
     @cached_property
     def downloads(self) -> Downloads:
-        return Downloads(self._limits)
+        return Downloads(self.limits)
 
     def for_next_request(self) -> "RequestMedia":
         """For another request of the same job."""
-        return RequestMedia(self._limits, self.supervisor)
+        return RequestMedia(self.limits, self.supervisor)
 
     def begin_render(
         self, attachments: Mapping[str, bytes], image_reader: ImageReader | None
@@ -49,7 +49,7 @@ class RequestMedia:
         _CURRENT.set(self)
 
     def before_decoding(self, pixels: int) -> None:
-        limits = self._limits
+        limits = self.limits
         if limits.max_decoded_pixels < pixels <= limits.max_image_pixels:  # Beyond, vLLM refuses.
             what = f"An image of {pixels} pixels would have to be decoded"
             what += f", and the limit is {limits.max_decoded_pixels}"

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...core.errors import RequestError
-from ...core.limits import check_reply_size
+from ...core.limits import check_reply_size, most_tokens_of_a_count, past_limit
 from ...core.requests import BlockHashing, RenderRequest
 from ...core.results import Digests, Rendered
 from ...core.settings import Limits
@@ -25,19 +25,29 @@ _FIELD = "options.block_hashes"
 
 class BlockHasher:
     def __init__(
-        self, adapters: Mapping[str, Any], limits: Limits, fast: KnownBlocks | None
+        self,
+        by_flags: BlockHashing,
+        context: int,
+        adapters: Mapping[str, Any],
+        limits: Limits,
+        fast: KnownBlocks | None,
     ) -> None:
+        self._by_flags, self._most_tokens = by_flags, most_tokens_of_a_count(context)
         self._adapters, self._limits, self._fast = adapters, limits, fast
         self._hash_blocks = if_possible("block hashes", _import_hasher)
 
     def add_hashes(
         self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
     ) -> None:
-        if (how := request.block_hashing) is None:
+        if request.block_hashing is None:
             return
+        how = request.block_hashing.over(self._by_flags)
         if self._hash_blocks is None:
             raise unavailable("Block hashes")
         _check(how)
+        if any(len(result.token_ids) // 4 > self._most_tokens for result in results):
+            what = f"Block hashes are asked for a prompt of over {self._most_tokens} tokens"
+            raise past_limit(what, "--max-model-len", _FIELD)
         blocks = sum([len(result.token_ids) for result in results]) // 4 // how.block_size
         check_reply_size(blocks * _REPLY_BYTES_A_BLOCK, self._limits)
         if blocks > _MOST_LIGHT_BLOCKS:
@@ -70,7 +80,11 @@ def _import_hasher() -> Callable[..., Digests]:
 
 def _check(how: BlockHashing) -> None:
     if how.block_size < 1:
-        raise RequestError("Set block_size to the engine's --block-size.", f"{_FIELD}.block_size")
+        raise RequestError(
+            "The flags do not tell the engine's block size. Set block_size, or give the sidecar "
+            "--block-size, or --prefix-match-unit for a hybrid model.",
+            f"{_FIELD}.block_size",
+        )
     if how.algorithm not in _ALGORITHMS:
         raise RequestError(f"It must be one of {', '.join(_ALGORITHMS)}.", f"{_FIELD}.algorithm")
     if how.algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:

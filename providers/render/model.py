@@ -4,24 +4,30 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
 
+from ...core.errors import Reason, RequestError
 from ...core.fast_paths import ALL_PATHS, with_dependents
-from ...core.requests import Adapter
+from ...core.requests import Adapter, RenderRequest
+from ...core.results import Rendered
 from ...core.settings import RenderSettings
 from ..loading import stock
 from ..loading.adapters import as_request
-from ..loading.describe import describe
+from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
 from .fast_forms import FastForms
 from .memory.trails import Trails
 from .pipeline import Pipeline
 from .read import Reader
+from .run import Run
 from .slow_tokenizer import guard_tokenizer
 
 if TYPE_CHECKING:
@@ -30,6 +36,8 @@ if TYPE_CHECKING:
     from .text import TextCodec
 
 log = logging.getLogger(__name__)
+
+_MAYBE_ABOUT_LENGTH = Reason.INVALID_REQUEST, Reason.LIMIT_EXCEEDED
 
 
 class Model:
@@ -59,6 +67,7 @@ class Model:
         if settings.models:
             process_state.give_own_parser(self.stock.online_renderer)
         self.info = describe(self.stock, hash_model)
+        self.info.hashing = hashing_of(flags, config)
 
         self.name = self.info.served_names[0]
         self._declared = dict(self.stock.models.lora_requests)
@@ -75,11 +84,34 @@ class Model:
         self._trails = trails or Trails(settings.cache_bytes("conversations"))
         self.fast = FastForms(self.stock, settings, self._trails)
         self.reader = Reader(self.stock, settings, self._trails, self.fast.reader)
-        stages = self.fast.build("inline", self._stages)
-        self.pipeline = Pipeline(self.stock, self.reader, stages, self.fast, settings.limits)
+        self._inline_stages = self.fast.build("inline", self._stages)
+        self.pipeline = self._pipeline(self.stock, self._inline_stages)
         self.set_paths_off(with_dependents(self.fast.off))
         self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
+
+    async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
+        """As the pipeline does, but a prompt that is only to be counted may pass the context."""
+        try:
+            return await self.pipeline.render(request, run)
+        except RequestError as error:
+            is_a_count = request.omit_ids and not (request.want_generation or request.want_text)
+            if not (is_a_count and error.reason in _MAYBE_ABOUT_LENGTH):
+                raise
+        run.faults.clear()  # A fast path raises for a request that stock vLLM refuses too.
+        # The settings that `history` remembers hold the context's length.
+        return await self._endless.render(request, replace(run, paths=run.paths - {"history"}))
+
+    @cached_property
+    def _endless(self) -> Pipeline:
+        from ..upstream.endless import without_context_limit
+
+        serving, stages = without_context_limit(self.stock), self._inline_stages
+        return self._pipeline(serving, stages and stages.replying_as(serving, self.fast))
+
+    def _pipeline(self, serving: ServingRender, stages: "Stages | None") -> Pipeline:
+        limits = self.settings.limits
+        return Pipeline(serving, self.reader, stages, self.fast, self.info.hashing, limits)
 
     def set_paths_off(self, paths_off: dict[str, str]) -> None:
         self.info.paths_off, self.paths_on = paths_off, ALL_PATHS.difference(paths_off)

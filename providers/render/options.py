@@ -27,7 +27,7 @@ class OptionalFields:
         body = parsed.body
         for result in results:
             result.model = request.adapter.name if request.adapter else body.model
-            result.cache_salt = body.cache_salt
+            result.cache_salt, result.omit_ids = body.cache_salt, request.omit_ids
             if request.want_ids_as_json:
                 arguments = result.token_ids, parsed.trail
                 result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)

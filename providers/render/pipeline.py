@@ -8,7 +8,7 @@ from vllm.exceptions import VLLMClientError
 
 from ...core.errors import RequestError
 from ...core.fast_paths import StepAside
-from ...core.requests import RenderRequest
+from ...core.requests import BlockHashing, RenderRequest
 from ...core.results import Rendered
 from ...core.settings import Limits
 from ..upstream.refusals import blaming_the_request, from_exception
@@ -30,10 +30,15 @@ class Pipeline:
         reader: Reader,
         stages: "Stages | None",
         fast: FastForms,
+        hashing: BlockHashing,
         limits: Limits,
     ) -> None:
         self._stock, self._reader, self._stages = stock, reader, stages
-        self._hasher = BlockHasher(stock.models.lora_requests, limits, fast.blocks)
+        context, adapters = (
+            stock.online_renderer.renderer.model_config.max_model_len,
+            stock.models.lora_requests,
+        )
+        self._hasher = BlockHasher(hashing, context, adapters, limits, fast.blocks)
         self._options = OptionalFields(
             stock.online_renderer.renderer.tokenizer, limits, fast.printed_ids
         )

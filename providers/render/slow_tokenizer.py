@@ -29,7 +29,8 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
 
     def check(text: str, params: TokenizeParams) -> None:
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
-        if params.truncate_prompt_tokens is None and params.max_input_tokens:
+        is_bounded = params.max_input_tokens and params.max_input_tokens <= context
+        if params.truncate_prompt_tokens is None and is_bounded:
             if is_far_over(text, params.max_input_tokens, count):
                 raise past_the_context(params)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:

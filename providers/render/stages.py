@@ -1,5 +1,7 @@
 """The stages that take the place of vLLM's renderer while the `inline` fast path is on."""
 
+import copy
+
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ..media.named_images import NamedImages
@@ -19,3 +21,8 @@ class Stages:
         self.tokenizer = Tokenizer(renderer, fast.tokenizer)
         self.layout = LayoutStage(renderer, named, fast.layout)
         self.replier = Replier(stock, fast.reply)
+
+    def replying_as(self, serving: ServingRender, fast: FastForms) -> "Stages":
+        stages = copy.copy(self)
+        stages.replier = Replier(serving, fast.reply)
+        return stages

@@ -4,8 +4,10 @@ import json
 from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
+import numpy as np
 import psutil
 import zmq
+from safetensors.numpy import save_file
 
 from tokenside.client import GenerationClient
 from tokenside.providers.loading.environment import CPU_ENGINE, CPU_ENGINE_ENVIRONMENT
@@ -46,6 +48,23 @@ def stock_engine(model, *flags):
     return Process(command, port, env | CPU_ENGINE_ENVIRONMENT | ONE_THREAD)
 
 
+def make_adapter(folder, language_model="model"):
+    folder.mkdir()
+    layer, noise = (
+        f"base_model.model.{language_model}.layers.0.self_attn.o_proj",
+        np.random.default_rng(0),
+    )
+    shapes = {"A": (8, 576), "B": (576, 8)}
+    weights = {
+        f"{layer}.lora_{name}.weight": noise.random(shape, np.float32)
+        for name, shape in shapes.items()
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 @contextmanager
 def together(*servers):
     """Waits for servers that are starting side by side, and stops them all at the end."""
@@ -59,7 +78,7 @@ class KvEvents:
     """Listens for an engine's KV events on a Unix socket."""
 
     def __init__(self, folder):
-        endpoint = f"ipc://{folder}/events"
+        self.endpoint = endpoint = f"ipc://{folder}/events"
         config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": endpoint}
         self.flags = ("--kv-events-config", json.dumps(config))
         self._socket = zmq.Context.instance().socket(zmq.SUB)

@@ -34,11 +34,11 @@ def _launcher():
 
 
 class Stock(Process):
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, env=None):
         self.port = self.probe_port = free_port()
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         argv = ["launch", "render", model, "--host", "127.0.0.1", "--port", str(self.port), *flags]
-        print(json.dumps([self._log.name, argv]), file=_launcher().stdin, flush=True)
+        print(json.dumps([self._log.name, argv, env or {}]), file=_launcher().stdin, flush=True)
         self._process = psutil.Process(int(_launcher().stdout.readline()))
 
     def wait_ready(self, seconds=400):
@@ -86,13 +86,14 @@ def _serve_orders():
 
     children = []
     for line in sys.stdin:
-        log, argv = json.loads(line)
+        log, argv, env = json.loads(line)
         if pid := os.fork():
             children.append(pid)
             print(pid, file=replies, flush=True)
             continue
         for stream in (1, 2):
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+        os.environ.update(env)
         gc.freeze()
         gc.enable()
         _fill_inspection_cache(argv[2])

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenside/v1/prompt.proto\x12\x0ctokenside.v1\"\xc7\x02\n\x0eRenderedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\x07\x12\'\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x15.tokenside.v1.Feature\x12.\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x19.tokenside.v1.Fingerprint\x12\r\n\x05model\x18\x04 \x01(\t\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x34\n\ngeneration\x18\x07 \x01(\x0b\x32 .tokenside.v1.GenerationSettings\x12\x31\n\rmedia_options\x18\x08 \x01(\x0b\x32\x1a.tokenside.v1.MediaOptions\x12/\n\x0c\x62lock_hashes\x18\t \x01(\x0b\x32\x19.tokenside.v1.BlockHashes\"0\n\x0b\x42lockHashes\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\x12\x10\n\x08low_bits\x18\x02 \x03(\x06\"\xaa\x01\n\x07\x46\x65\x61ture\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\x12\x10\n\x08is_embed\x18\x05 \x03(\x08\x12\x0f\n\x07tensors\x18\x06 \x01(\x0c\x12\x10\n\x08metadata\x18\x07 \x01(\x0c\x12\x0e\n\x06source\x18\x08 \x01(\x0c\x12\x11\n\x04uuid\x18\t \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_uuid\"N\n\x0cMediaOptions\x12 \n\x18mm_processor_kwargs_json\x18\x01 \x01(\t\x12\x1c\n\x14media_io_kwargs_json\x18\x02 \x01(\t\"i\n\x0b\x46ingerprint\x12\x12\n\nvocabulary\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x12\n\nhash_model\x18\x03 \x01(\t\x12\x11\n\tprocessor\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\"{\n\x12GenerationSettings\x12\x1c\n\x14sampling_params_json\x18\x01 \x01(\t\x12\x15\n\rset_by_client\x18\x02 \x03(\t\x12\x1a\n\x12parse_context_json\x18\x03 \x01(\t\x12\x14\n\x0crequest_json\x18\x04 \x01(\tB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenside/v1/prompt.proto\x12\x0ctokenside.v1\"\xdc\x02\n\x0eRenderedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\x07\x12\'\n\x08\x66\x65\x61tures\x18\x02 \x03(\x0b\x32\x15.tokenside.v1.Feature\x12.\n\x0b\x66ingerprint\x18\x03 \x01(\x0b\x32\x19.tokenside.v1.Fingerprint\x12\r\n\x05model\x18\x04 \x01(\t\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x34\n\ngeneration\x18\x07 \x01(\x0b\x32 .tokenside.v1.GenerationSettings\x12\x31\n\rmedia_options\x18\x08 \x01(\x0b\x32\x1a.tokenside.v1.MediaOptions\x12/\n\x0c\x62lock_hashes\x18\t \x01(\x0b\x32\x19.tokenside.v1.BlockHashes\x12\x13\n\x0btoken_count\x18\n \x01(\r\"0\n\x0b\x42lockHashes\x12\x0f\n\x07\x64igests\x18\x01 \x03(\x0c\x12\x10\n\x08low_bits\x18\x02 \x03(\x06\"\xaa\x01\n\x07\x46\x65\x61ture\x12\x10\n\x08modality\x18\x01 \x01(\t\x12\x0c\n\x04hash\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\r\x12\x0e\n\x06length\x18\x04 \x01(\r\x12\x10\n\x08is_embed\x18\x05 \x03(\x08\x12\x0f\n\x07tensors\x18\x06 \x01(\x0c\x12\x10\n\x08metadata\x18\x07 \x01(\x0c\x12\x0e\n\x06source\x18\x08 \x01(\x0c\x12\x11\n\x04uuid\x18\t \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_uuid\"N\n\x0cMediaOptions\x12 \n\x18mm_processor_kwargs_json\x18\x01 \x01(\t\x12\x1c\n\x14media_io_kwargs_json\x18\x02 \x01(\t\"i\n\x0b\x46ingerprint\x12\x12\n\nvocabulary\x18\x01 \x01(\t\x12\x10\n\x08template\x18\x02 \x01(\t\x12\x12\n\nhash_model\x18\x03 \x01(\t\x12\x11\n\tprocessor\x18\x04 \x01(\t\x12\r\n\x05\x64type\x18\x05 \x01(\t\"{\n\x12GenerationSettings\x12\x1c\n\x14sampling_params_json\x18\x01 \x01(\t\x12\x15\n\rset_by_client\x18\x02 \x03(\t\x12\x1a\n\x12parse_context_json\x18\x03 \x01(\t\x12\x14\n\x0crequest_json\x18\x04 \x01(\tB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020dev.tokenside.v1P\001Z\030tokenside/v1;tokensidev1'
   _globals['_RENDEREDPROMPT']._serialized_start=44
-  _globals['_RENDEREDPROMPT']._serialized_end=371
-  _globals['_BLOCKHASHES']._serialized_start=373
-  _globals['_BLOCKHASHES']._serialized_end=421
-  _globals['_FEATURE']._serialized_start=424
-  _globals['_FEATURE']._serialized_end=594
-  _globals['_MEDIAOPTIONS']._serialized_start=596
-  _globals['_MEDIAOPTIONS']._serialized_end=674
-  _globals['_FINGERPRINT']._serialized_start=676
-  _globals['_FINGERPRINT']._serialized_end=781
-  _globals['_GENERATIONSETTINGS']._serialized_start=783
-  _globals['_GENERATIONSETTINGS']._serialized_end=906
+  _globals['_RENDEREDPROMPT']._serialized_end=392
+  _globals['_BLOCKHASHES']._serialized_start=394
+  _globals['_BLOCKHASHES']._serialized_end=442
+  _globals['_FEATURE']._serialized_start=445
+  _globals['_FEATURE']._serialized_end=615
+  _globals['_MEDIAOPTIONS']._serialized_start=617
+  _globals['_MEDIAOPTIONS']._serialized_end=695
+  _globals['_FINGERPRINT']._serialized_start=697
+  _globals['_FINGERPRINT']._serialized_end=802
+  _globals['_GENERATIONSETTINGS']._serialized_start=804
+  _globals['_GENERATIONSETTINGS']._serialized_end=927
 # @@protoc_insertion_point(module_scope)

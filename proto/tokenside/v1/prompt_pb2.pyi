@@ -33,12 +33,15 @@ class RenderedPrompt(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     MEDIA_OPTIONS_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    TOKEN_COUNT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model or LoRA name that the request gave; empty if it gave none."""
     cache_salt: _builtins.str
     """The request's cache salt, which enters the engine's prefix-cache keys; empty if it had none."""
     text: _builtins.str
     """`token_ids` decoded, special tokens included. Set by `RenderOptions.return_text`."""
+    token_count: _builtins.int
+    """The number of tokens, even with `RenderOptions.omit_token_ids`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The final token IDs, after truncation and with media placeholders expanded."""
@@ -75,10 +78,11 @@ class RenderedPrompt(_message.Message):
         generation: Global___GenerationSettings | None = ...,
         media_options: Global___MediaOptions | None = ...,
         block_hashes: Global___BlockHashes | None = ...,
+        token_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "features", b"features", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options", "model", b"model", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "cache_salt", b"cache_salt", "features", b"features", "fingerprint", b"fingerprint", "generation", b"generation", "media_options", b"media_options", "model", b"model", "text", b"text", "token_count", b"token_count", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

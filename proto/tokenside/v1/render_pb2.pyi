@@ -65,6 +65,7 @@ class RenderOptions(_message.Message):
     MEDIA_PAYLOAD_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     LORA_FIELD_NUMBER: _builtins.int
+    OMIT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A model name in place of the body's."""
     return_text: _builtins.bool
@@ -73,6 +74,10 @@ class RenderOptions(_message.Message):
     """Whether to fill `RenderedPrompt.generation`."""
     media_payload: Global___MediaPayload.ValueType
     """What each feature carries. The body's `mm_payload` has no effect over gRPC."""
+    omit_token_ids: _builtins.bool
+    """Whether to leave `RenderedPrompt.token_ids` empty. Unless `return_generation` or `return_text`
+    is set, a prompt is then not refused for being longer than the context.
+    """
     @_builtins.property
     def block_hashes(self) -> Global___BlockHashOptions:
         """If set, fills `RenderedPrompt.block_hashes`."""
@@ -92,10 +97,11 @@ class RenderOptions(_message.Message):
         media_payload: Global___MediaPayload.ValueType = ...,
         block_hashes: Global___BlockHashOptions | None = ...,
         lora: Global___Lora | None = ...,
+        omit_token_ids: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "lora", b"lora"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "lora", b"lora", "media_payload", b"media_payload", "model", b"model", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "lora", b"lora", "media_payload", b"media_payload", "model", b"model", "omit_token_ids", b"omit_token_ids", "return_generation", b"return_generation", "return_text", b"return_text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -103,7 +109,9 @@ Global___RenderOptions: _TypeAlias = RenderOptions  # noqa: Y015
 
 @_typing.final
 class BlockHashOptions(_message.Message):
-    """The engine's settings that decide its prefix-cache keys."""
+    """The engine's settings that decide its prefix-cache keys.
+    In a call, a field that is zero or empty is taken from the engine's flags on the sidecar.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -111,16 +119,17 @@ class BlockHashOptions(_message.Message):
     ALGORITHM_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_TOKENS_FIELD_NUMBER: _builtins.int
     TOWER_CONNECTOR_LORA_FIELD_NUMBER: _builtins.int
+    IGNORE_FLAGS_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """The number of tokens that the engine hashes together: as a rule, its `--block-size`."""
     algorithm: _builtins.str
-    """Its `--prefix-caching-hash-algo`: "sha256", which empty means too, "sha256_cbor", "xxhash"
-    or "xxhash_cbor".
-    """
+    """Its `--prefix-caching-hash-algo`: "sha256", "sha256_cbor", "xxhash" or "xxhash_cbor"."""
     lookahead_tokens: _builtins.int
     """Its `num_hash_lookahead_tokens`, which is 0 without speculative decoding."""
     tower_connector_lora: _builtins.bool
     """Its `--enable-tower-connector-lora`."""
+    ignore_flags: _builtins.bool
+    """Whether to take nothing from the flags, so that zero means zero, and empty "sha256"."""
     def __init__(
         self,
         *,
@@ -128,10 +137,11 @@ class BlockHashOptions(_message.Message):
         algorithm: _builtins.str = ...,
         lookahead_tokens: _builtins.int = ...,
         tower_connector_lora: _builtins.bool = ...,
+        ignore_flags: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "block_size", b"block_size", "lookahead_tokens", b"lookahead_tokens", "tower_connector_lora", b"tower_connector_lora"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["algorithm", b"algorithm", "block_size", b"block_size", "ignore_flags", b"ignore_flags", "lookahead_tokens", b"lookahead_tokens", "tower_connector_lora", b"tower_connector_lora"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -671,6 +681,7 @@ class GetModelInfoResponse(_message.Message):
     FAST_PATHS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that was loaded."""
     max_model_len: _builtins.int
@@ -703,6 +714,10 @@ class GetModelInfoResponse(_message.Message):
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___GetModelInfoResponse]:
         """Every model of a sidecar that has `--models`, if the request named none."""
 
+    @_builtins.property
+    def block_hashes(self) -> Global___BlockHashOptions:
+        """How blocks are hashed. `block_size` is 0 if the flags leave it to the engine."""
+
     def __init__(
         self,
         *,
@@ -716,10 +731,11 @@ class GetModelInfoResponse(_message.Message):
         fast_paths: _abc.Iterable[Global___FastPath] | None = ...,
         fingerprint: _prompt_pb2.Fingerprint | None = ...,
         models: _abc.Iterable[Global___GetModelInfoResponse] | None = ...,
+        block_hashes: Global___BlockHashOptions | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "models", b"models", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "models", b"models", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,6 +13,7 @@ from ..memory.trails import NO_TRAIL, Trail
 from ..run import Run
 from ..slow_tokenizer import is_far_over, past_the_context
 from .cuts import Cuts
+from .long_text import encode_in_parts
 from .segments import Segments
 
 _PIECE_CHARS = 4096
@@ -62,8 +63,13 @@ class FastTokenizer:
         def encode_segment(segment: str) -> bytes:
             if len(segment) > _LONG_CHARS:
                 expect(len(segment) * _MOST_SECONDS_A_CHARACTER)
+                if (params.max_total_tokens or 0) > self._renderer.model_config.max_model_len:
+                    return encode_in_parts(segment, encode_whole, run.media.limits)  # A count.
                 if limit and not truncating and is_far_over(segment, limit, self._count, 6 * limit):
                     raise past_the_context(params)
+            return encode_whole(segment)
+
+        def encode_whole(segment: str) -> bytes:
             try:
                 return self._encode_natively(segment)
             except ValueError:  # A byte with no token, which the stock tokenizer drops.

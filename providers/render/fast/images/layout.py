@@ -9,7 +9,7 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
-from .....core.limits import check_reply_size
+from .....core.limits import check_reply_size, most_tokens_of_a_count
 from .....core.packed_ids import pack
 from .....core.requests import Json, Payload
 from .....core.settings import Limits
@@ -66,7 +66,11 @@ class ImageLayout:
         if not (takes_options and loads_plainly(prompt.get("media_io_kwargs"))):
             raise StepAside("options")
         unread = list(filter(is_unjudged, sent))
-        expansions = self._expand(images, names, options, bool(unread), run)
+        context = min(
+            params.max_total_tokens or self._context, most_tokens_of_a_count(self._context)
+        )
+        margin = _MARGIN_FOR_UNREAD_FILES if unread else 1
+        expansions = self._expand(images, names, options, context * margin, run)
         if payload == "tensors":
             tokens = sum([one.token_count for one in expansions])
             check_reply_size(tokens * self._reply_bytes_a_token, self._limits)
@@ -75,7 +79,7 @@ class ImageLayout:
         if unread:
             for image in unread:
                 self._verdicts.judge(image, run)
-            expansions = self._expand(images, names, options, False, run)
+            expansions = self._expand(images, names, options, context, run)
         hashes, ids = self._hashes(prompt, options), prompt["prompt_token_ids"]
         is_plain = params.truncate_prompt_tokens is None and not self._takes_embeddings
         if is_plain and (made := splice(pack(ids), expansions, hashes)):
@@ -101,14 +105,14 @@ class ImageLayout:
                 self._reply_bytes_a_token = min(self._reply_bytes_a_token or size, size)
 
     def _expand(
-        self, images: list[Any], names: Names | None, options: Json, has_unread: bool, run: Run
+        self, images: list[Any], names: Names | None, options: Json, most_tokens: float, run: Run
     ) -> list[Expansion]:
         """Refuses images that cannot fit. So does vLLM, but only after all the pixel work."""
         sent: list[Any] = [None if image is None else image.media.size for image in images]
         sizes: list[Size] = names.first_sizes(sent) if names else sent
         expansions = self._expansions.of(sizes, options, run.report)
         count = sum([one.token_count for one in expansions])
-        if count > self._context * (_MARGIN_FOR_UNREAD_FILES if has_unread else 1):
+        if count > most_tokens:
             raise RequestError(
                 f"The images take {count} tokens, and the model's maximum context length is "
                 f"{self._context}. Send fewer or smaller images.",

@@ -1,0 +1,85 @@
+"""`omit_token_ids` and `token_count`, against a stock server with room for the whole prompt."""
+
+import pytest
+
+from bench.forms import as_anthropic, as_responses
+from tokenside.client import CallError, batch_item
+
+from .support import folders
+from .support.bodies import chat, look, picture, prose
+from .support.misses import agent
+from .support.pair import ROUTES, SETUPS, on
+from .support.processes import Sidecar
+from .support.stock import Stock
+
+CONTEXT = 300
+
+
+@on("qwen2.5")
+def test_a_small_reply_has_all_but_the_ids(pair):
+    how = {"block_hashes": {"block_size": 16}}
+    whole, small = (
+        pair.client.chat(agent(), **how),
+        pair.client.chat(agent(), omit_token_ids=True, **how),
+    )
+    assert whole.token_count == len(pair.renders(agent())["token_ids"])
+    whole.ClearField("token_ids")
+    assert small == whole
+
+
+@on("qwen2.5-vl", "mistral", "gpt-oss")
+def test_a_count_is_exact_past_the_context(pair):
+    body = agent(model=pair.served_name, max_tokens=2 * CONTEXT)
+    requests = [("chat", chat(prose()[:size])) for size in (100, 5_000, 100_000)]
+    requests += [("chat", chat("Hi", max_tokens=2 * CONTEXT))]
+    requests += [
+        ("completion", {"prompt": one}) for one in (prose()[:9000], [9] * 999, [9] * CONTEXT)
+    ]
+    requests += [("chat", chat(prose()[:900], min_tokens=CONTEXT - 1))]
+    requests += [("chat", body), ("messages", as_anthropic(body, reminders=False))]
+    if pair.name != "mistral":  # vLLM refuses it there.
+        requests.append(("responses", as_responses(body, only_functions=True)))
+    if pair.name == "qwen2.5-vl":
+        requests.append(("chat", look(picture((900, 900)), picture((300, 200), kind="gif"))))
+    flags = *SETUPS[pair.name][1], "--max-model-len", str(CONTEXT)
+    how, compared = {"block_hashes": {"block_size": 16}}, 0
+    with Sidecar(pair.model, *flags) as short:
+        for api, body in requests:
+            status, reply = pair.stock.post(ROUTES[api], body)
+            if status == 404:  # An older vLLM lacks the route.
+                continue
+            assert status == 200, reply
+            expected = (reply[0] if isinstance(reply, list) else reply)["token_ids"]
+            item = batch_item(body, api, omit_token_ids=True, **how)
+            (counted,), (roomy,) = short.client.batch([item]), pair.client.batch([item])
+            assert (counted.error.message, counted.prompts[0].token_count) == ("", len(expected))
+            assert counted.prompts[0].block_hashes == roomy.prompts[0].block_hashes
+            assert counted.prompts[0].features == roomy.prompts[0].features
+            compared += 1
+        assert compared >= 9
+        assert "ERROR" not in short.log
+
+        long = chat(prose()[:5000])
+        assert short.client.chat(long, omit_token_ids=True).token_count > CONTEXT
+        for options in ({}, {"omit_token_ids": True, "return_generation": True}):
+            with pytest.raises(CallError, match="INVALID_ARGUMENT"):
+                short.client.chat(long, **options)
+
+
+@on("qwen2.5")
+def test_a_count_of_megabytes(pair):
+    text = prose() * 3 + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 30_000 + prose()
+    with Stock(folders.model("qwen2.5-1m")) as roomy:
+        expected = roomy.post(ROUTES["chat"], chat(text))[1]["token_ids"]
+    assert len(expected) > 3 * pair.client.model_info().max_model_len
+    how = {"omit_token_ids": True, "block_hashes": {"block_size": 512}}
+    counted = pair.client.chat(chat(text), **how)
+    assert counted.token_count == len(expected)
+    assert (
+        counted.block_hashes == pair.client.completion({"prompt": expected}, **how)[0].block_hashes
+    )
+
+    with pytest.raises(CallError, match="no end of a word"):
+        pair.client.chat(chat("a" * 30_000_000), omit_token_ids=True)
+    with pytest.raises(CallError, match="Block hashes are asked for a prompt of over"):
+        pair.client.chat(chat(text * 2), **how)
