@@ -66,6 +66,7 @@ def test_only_what_was_asked_for_is_returned(pair):
     body = look(picture(), mm_payload="tensors")
     plain = pair.client.chat(body)
     assert {field.name for field, _ in plain.ListFields()} == {
+        "token_count",
         "token_ids",
         "features",
         "fingerprint",

@@ -11,7 +11,7 @@ from tokenside.providers.upstream.version import at_least
 
 from .support import folders
 from .support.bodies import chat, look, picture
-from .support.pair import HERMES, on
+from .support.pair import HERMES, ROUTES, on
 from .support.processes import free_port, tokenside
 
 ONE, TWO = chat("Café 漢"), {"prompt": "Two"}
@@ -60,7 +60,7 @@ def test_a_mixed_log_with_bad_lines(pair):
     assert (cut, "error" in refused) == ({"request": 2, "error": "cut short"}, True)
     assert "line 2: cut short" in err
 
-    replies = [pair.renders(body, api=api) for api, body in bodies.items()]
+    replies = [pair.stock.post(ROUTES[api], body)[1] for api, body in bodies.items()]
     expected = [(one[0] if isinstance(one, list) else one)["token_ids"] for one in replies]
     assert [one["token_ids"] for one in rendered] == expected
     for form in (bodies.values(), [json.dumps(body).encode() for body in bodies.values()]):

@@ -18,8 +18,8 @@ spec:
             - --max-connection-age=60
             - --drain-delay=5
           resources:
-            requests: {memory: 5Gi}
-            limits: {memory: 5Gi}
+            requests: {memory: 6Gi}
+            limits: {memory: 6Gi}
           volumeMounts:
             - {name: models, mountPath: /etc/models} # With a subPath it would never change.
       volumes:

@@ -48,8 +48,8 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "2", memory: 3Gi}
-            limits: {memory: 3Gi}
+            requests: {cpu: "2", memory: 4Gi}
+            limits: {memory: 4Gi}
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true
