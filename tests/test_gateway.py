@@ -158,7 +158,7 @@ def test_verify_falls_back_to_an_engines_tokenize(text):
     address = command[command.index("--grpc") + 1]
     status, out, _ = tokenside("verify", "--server", address, "--vllm", f"127.0.0.1:{text[1].port}")
     assert status == 0, out
-    assert "only its /tokenize" in out
+    assert "its /tokenize is compared" in out
     assert "7 same" in out
 
 
