@@ -70,6 +70,11 @@ def test_on_the_models_own_template(pair):
     @given(conversations())
     def compare(body):
         rendered.append(pair.same(body | {"tool_choice": "none"}, may_step_aside=slow_bytes(pair)))
+        if pair.name == "mistral":  # It refuses most of them, for their options and reasoning.
+            turns = [
+                {key: one[key] for key in one if key != "reasoning"} for one in body["messages"]
+            ]
+            rendered.append(pair.same(chat(*turns)))
 
     compare()
     assert sum(map(bool, rendered)) >= 10

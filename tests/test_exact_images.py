@@ -86,15 +86,11 @@ def test_options_and_backgrounds_enter_the_hash(pair):
     variants += [{"mm_processor_kwargs": options} for options in options_of(pair)]
     hashes = [pair.lays_out(look(file, **fields))["mm_hashes"]["image"][0] for fields in variants]
     assert len(set(hashes)) == len(variants)
-    for fields in (
-        {
-            "mm_processor_kwargs": {
-                "use_thumbnail" if pair.name == "internvl" else "do_convert_rgb": True
-            }
-        },
-        {"media_io_kwargs": {"image": {"image_mode": None}}},
-    ):
-        pair.renders(look(picture(), **fields), aside={"image_layout": "options"})
+    aside = {"image_layout": "options"}
+    rare = {"use_thumbnail" if pair.name == "internvl" else "do_convert_rgb": True}
+    takes_options = pair.name != "internvl" or at_least(0, 35)
+    pair.renders_if(takes_options, look(picture(), mm_processor_kwargs=rare), aside=aside)
+    pair.renders(look(picture(), media_io_kwargs={"image": {"image_mode": None}}), aside=aside)
     wrong = look(file, mm_processor_kwargs={"max_pixels": "many"})
     takes_any = not (is_qwen(pair) or pair.name == "internvl")
     pair.renders_if(takes_any, wrong, aside={"image_layout": "options"})
