@@ -2,12 +2,13 @@
 
 import argparse
 import json
-import os
 import random
+import re
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from tests.support.bodies import calls, chat, prose, result, tool
 from tests.support.processes import BIN, Sidecar
@@ -43,6 +44,16 @@ def requests(count: int) -> Iterator[dict]:
             running[slot] = conversation(chance)
 
 
+def peak_until_exit(process: subprocess.Popen) -> float:
+    """In MB. The peak that `wait4` reports would be this process's, from before the `exec`."""
+    peak = 0.0
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+            peak = int(found[1]) * 1024 / 1e6
+        time.sleep(0.05)
+    return peak
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, nargs="+", default=[10_000, 100_000])
@@ -56,9 +67,9 @@ def main() -> None:
                 command = [BIN / "tokenside", "reuse", log.name, "--server", sidecar.address]
                 start = time.monotonic()
                 with subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE) as process:
-                    found, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+                    peak_mb, found = peak_until_exit(process), json.load(process.stdout)
                 sizes = log.tell() / 1e6, f"{found['tokens']:,}"
-                costs = time.monotonic() - start, usage.ru_maxrss / 1e3
+                costs = time.monotonic() - start, peak_mb
                 kinds = ", ".join(f"`{cause['kind']}`" for cause in found["causes"][:2])
                 share = f"{found['reused_tokens'] / found['tokens']:.0%}"
                 rows.append([f"{count:,}", *sizes, share, kinds, *costs])
