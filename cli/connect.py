@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import FatalError
+from .file_args import add_api_flag
 from .options import bounded
 
 if TYPE_CHECKING:
@@ -23,9 +24,13 @@ def add_connect_flags(parser: argparse.ArgumentParser) -> None:
     add_tls_flags(parser)
 
 
-def add_block_size_flag(parser: argparse.ArgumentParser) -> None:
+def add_cache_report_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of `diff` and `reuse`."""
+    add_connect_flags(parser)
     text = "the engine's (default: the server's, else 16)"
     parser.add_argument("--block-size", metavar="TOKENS", type=bounded(int, 1, 1 << 20), help=text)
+    add_api_flag(parser)
+    parser.add_argument("--json", action="store_true", default=None, help="print one JSON object")
 
 
 def add_tls_flags(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ..core.errors import FatalError
 from ..core.requests import Api
-from .connect import add_block_size_flag, add_connect_flags, hashed_prompts
-from .file_args import add_api_flag, split_files
+from .connect import add_cache_report_flags, hashed_prompts
+from .file_args import split_files
 from .saved import Saved, SavedFile, Unreadable
 
 if TYPE_CHECKING:
@@ -23,10 +23,7 @@ difference, and the part of the request that causes it."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_connect_flags(parser)
-    add_block_size_flag(parser)
-    add_api_flag(parser)
-    parser.add_argument("--json", action="store_true", default=None, help="print one JSON object")
+    add_cache_report_flags(parser)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

@@ -11,13 +11,12 @@ from typing import Any
 from tokenside.v1.render_pb2 import GetModelInfoResponse
 
 from ..core.errors import FatalError
-from ..core.requests import Json
+from ..core.requests import HASH_ALGORITHMS, Json
 from .kv_events import KvEvents, Stored
 from .reference import Reference
 from .saved import Saved
 from .target import Target
 
-_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 _LENGTHS = (296, 2344, 8488)
 """Of the prompts to try, until one fills a block. None ends near the end of one."""
 _MOST_ADAPTERS = 4
@@ -96,7 +95,7 @@ class HashCheck:
         own, size = self._options, gcd(*stored.block_sizes)
         divisors = [one for one in range(size, 0, -1) if size % one == 0]
         sizes = dict.fromkeys([own.block_size] * bool(own.block_size) + divisors)
-        algorithms = dict.fromkeys([own.algorithm, *_ALGORITHMS])
+        algorithms = dict.fromkeys([own.algorithm, *HASH_ALGORITHMS])
         lookaheads = dict.fromkeys([own.lookahead_tokens, stored.lookahead_tokens, 0, 1])
         for size, algorithm, lookahead in product(sizes, algorithms, lookaheads):
             yield Options(size, algorithm, lookahead, own.tower_connector_lora)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 Json = dict[str, Any]
+HASH_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 Api = Literal["chat", "completion", "messages", "responses"]
 Payload = Literal["none", "metadata", "tensors", "source"]
 

@@ -6,18 +6,17 @@ tell which difference is the first to count.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ...core.api_shapes import NoRequest, api_of
+from ...core.api_shapes import api_of
 from ...core.requests import Json
 from ..saved import Saved
 from .changes import CONVERSATION_KEYS, changes_by_key
 from .excerpts import texts_around
 from .kinds import Cause, Kind, cause_of, reasoning_in, role_of
-from .prompts import Prompt, Prompts, common_length
+from .prompts import Lineage, Prompt, Prompts, common_length
 from .stamps import stamp_between
 
 Render = Callable[[Saved], list[Prompt] | str]
@@ -26,7 +25,7 @@ _MOST_OPENING_TOKENS = 4
 _TEXT_KEYS = ("content", "text", "output")
 
 
-def lineage_cause(old: tuple[str, str, str], new: tuple[str, str, str]) -> Cause | None:
+def lineage_cause(old: Lineage, new: Lineage) -> Cause | None:
     causes = Cause("model", "model"), Cause("adapter", "model"), Cause("salt", "cache_salt")
     return next((cause for cause, a, b in zip(causes, old, new, strict=True) if a != b), None)
 
@@ -76,8 +75,7 @@ def _as_anthropics(prompt: Prompt, other: Prompt) -> Prompt:
     request = prompt.request
     if (request.api, other.request.api) != ("chat", "messages") or "max_tokens" not in request.body:
         return prompt
-    with suppress(NoRequest):
-        request = replace(request, api=api_of(request.body, if_unclear="messages"))
+    request = replace(request, api=api_of(request.body, if_unclear="messages"))
     return replace(prompt, request=request)
 
 

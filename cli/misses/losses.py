@@ -10,8 +10,7 @@ from .causes import find_cause, lineage_cause
 from .changes import Change, changes_by_key, first_difference
 from .excerpts import Excerpt, excerpts
 from .kinds import Cause, cause_of
-from .prompts import Prompt, Prompts
-from .spool import Lineage
+from .prompts import Lineage, Prompt, Prompts
 from .stamps import stamp_between
 
 Kinds = tuple[str, ...]

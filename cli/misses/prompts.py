@@ -12,6 +12,8 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from ..saved import Saved
 from ..target import Target
 
+Lineage = tuple[str, str, str]
+"""A model, an adapter and a cache salt."""
 _USUAL_BLOCK_SIZE = 16
 _NO_TOKEN_ID = 1 << 31
 
@@ -34,7 +36,7 @@ class Prompt:
         return tokens
 
     @property
-    def lineage(self) -> tuple[str, str, str]:
+    def lineage(self) -> Lineage:
         """Prompts share nothing unless this is equal."""
         return self.model, self.adapter, self.rendered.cache_salt
 

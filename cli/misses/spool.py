@@ -10,10 +10,10 @@ from typing import IO, Any
 from xxhash import xxh3_64_intdigest
 
 from ..saved import Saved
+from .changes import CONVERSATION_KEYS
+from .prompts import Lineage
 
 Place = tuple[int, int]
-Lineage = tuple[str, str, str]
-_SPLIT_KEYS = ("messages", "input")
 _MOST_REMEMBERED_PARTS = 200_000
 _encode = json.JSONEncoder(check_circular=False).encode
 
@@ -41,7 +41,7 @@ class Spool:
         return request.with_body(body), lineage
 
     def _store(self, key: str, value: Any) -> Place | list[Place]:
-        if key in _SPLIT_KEYS and isinstance(value, list):
+        if key in CONVERSATION_KEYS and isinstance(value, list):
             return [self._place_of(item) for item in value]
         return self._place_of(value)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.errors import RequestError
 from ...core.limits import check_reply_size, most_tokens_of_a_count, past_limit
-from ...core.requests import BlockHashing, RenderRequest
+from ...core.requests import HASH_ALGORITHMS, BlockHashing, RenderRequest
 from ...core.results import Digests, Rendered
 from ...core.settings import Limits
 from ...core.supervision import HEAVY
@@ -17,7 +17,6 @@ from .fast.known_blocks import KnownBlocks
 from .parsed import Parsed
 from .run import Run
 
-_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 _REPLY_BYTES_A_BLOCK = 42
 _MOST_LIGHT_BLOCKS = 50_000
 _FIELD = "options.block_hashes"
@@ -85,8 +84,10 @@ def _check(how: BlockHashing) -> None:
             "--block-size, or --prefix-match-unit for a hybrid model.",
             f"{_FIELD}.block_size",
         )
-    if how.algorithm not in _ALGORITHMS:
-        raise RequestError(f"It must be one of {', '.join(_ALGORITHMS)}.", f"{_FIELD}.algorithm")
+    if how.algorithm not in HASH_ALGORITHMS:
+        raise RequestError(
+            f"It must be one of {', '.join(HASH_ALGORITHMS)}.", f"{_FIELD}.algorithm"
+        )
     if how.algorithm.startswith("xxhash") and "PYTHONHASHSEED" not in os.environ:
         raise RequestError(
             "With xxhash an engine seeds its hashes at random, unless PYTHONHASHSEED is set. "
