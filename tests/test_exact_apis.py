@@ -1,13 +1,14 @@
 """Anthropic Messages and Responses bodies against stock vLLM, and batches."""
 
 import json
+import random
 
 from tokenside.providers.upstream.version import at_least
 from tokenside.v1.render_pb2 import BatchItem
 
 from .support.bodies import chat, image, look, picture
 from .support.media_host import MediaHost
-from .support.pair import on
+from .support.pair import ROUTES, on
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"maximum": 3.0}}}
 USE = {"type": "tool_use", "id": "call00001", "name": "weather", "input": {"b": "Tromsø"}}
@@ -42,6 +43,41 @@ def test_anthropic_messages(pair):
     pair.renders_if(pair.name != "mistral" or not at_least(0, 34), no_thinking, api="messages")
     for body in (chat("Hi"), base | chat("Hi", model="other"), base | {"messages": [5]}):
         pair.refuses(body, api="messages")
+
+
+@on("qwen2.5", "qwen3.6", "glm5")
+def test_anthropic_blocks_at_the_edge_of_the_plain_ones(pair):
+    def said(words):
+        return {"type": "text", "text": words}
+
+    header = "x-anthropic-billing-header: a"
+    odd_values = (
+        None,
+        "",
+        1,
+        "true",
+        header,
+        [],
+        {},
+        [said("a")],
+        [said("a"), said("b")],
+        [said("")],
+    )
+    blocks = [USE, RESULT, said("Hi"), said(""), said(header), "Hi"]
+    for plain, more in ((USE, ()), (RESULT, ("is_error",)), (said("Hi"), ("id", "citations"))):
+        blocks += [plain | {key: value} for key in (*plain, *more) for value in odd_values]
+        blocks += [{key: plain[key] for key in plain.keys() - {gone}} for gone in plain]
+    chance, base = random.Random(5), named(pair) | {"max_tokens": 9}
+    for block in blocks if pair.name == "qwen2.5" else chance.sample(blocks, 20):
+        content = [block, *chance.choice([[], [], [USE], [RESULT], [said("More")]])]
+        role = "assistant" if USE["id"] in str(block) and "tool_use_id" not in block else "user"
+        body = base | chat("So?", {"role": role, "content": content}, "And?")
+        if "text" in block and chance.random() < 0.5:
+            body["system"] = [said("Be brief."), block]
+        accepted = pair.stock.post(ROUTES["messages"], body)[0] == 200
+        if accepted and "'type': 'tool_use'" in str(block) and not block.get("id"):
+            continue  # vLLM makes an ID of the time.
+        pair.renders_if(accepted, body, api="messages")
 
 
 @on("qwen2.5", "qwen3", "mistral", "qwen2.5-vl")

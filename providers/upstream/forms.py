@@ -19,6 +19,7 @@ from vllm.utils.mistral import is_mistral_tokenizer, mt
 from ...core.fast_paths import StepAside
 from ...core.requests import Api, Json
 from ...core.weigh import weigh
+from .plain_anthropic import plain_chat_messages, plain_system_text
 from .plain_messages import as_validated, has_plain_parts, is_plain
 from .serving import VALIDATORS
 from .validators import failing_fast
@@ -28,6 +29,7 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _PLAIN_BYTES = 400
 _ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
+_is_plain, _weight_of = attrgetter("is_plain"), attrgetter("weight")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = failing_fast(
     TypeAdapter(_CHAT_MESSAGES, config=ChatCompletionRequest.model_config).validator
@@ -47,6 +49,9 @@ class Message:
         self.value, self._lazy_keys = value, []
         self.ends_group = True
         """Whether the next item can be converted without this one."""
+        if value is None:  # Nothing is kept but `as_chat`.
+            self.weight = 0
+            return
         self.is_plain = plain or is_plain(value)
         if self.is_plain:
             calls = value.get("tool_calls")
@@ -81,6 +86,7 @@ class Form:
     def __init__(self, stock: ServingRender) -> None:
         self._harmony = stock.online_renderer.use_harmony
         self._mistral = is_mistral_tokenizer(stock.online_renderer.renderer.tokenizer)
+        self._changes_plain_messages = self._mistral or self._harmony
 
     def validate(self, items: list[Json]) -> list[Message]:
         return self._chat_messages(items)
@@ -96,7 +102,7 @@ class Form:
         return self._chat_messages([{"role": "system", "content": text}])
 
     def _chat_messages(self, messages: list[Json]) -> list[Message]:
-        if self._mistral or self._harmony:  # vLLM changes even a plain message for these.
+        if self._changes_plain_messages:
             return self._validated_by_vllm(messages)
         return list(map(self._chat_message, messages))
 
@@ -127,7 +133,12 @@ class _Anthropic(Form):
         self._merge = {"merge_inline_system": stock._merge_inline_system}
 
     def validate(self, items: list[Json]) -> list[Message]:
-        return list(map(self._converted, _validate_anthropic(items)))
+        return list(map(self._validated, items))
+
+    def _validated(self, item: Json) -> Message:
+        if not self._changes_plain_messages and (made := plain_chat_messages(item)):
+            return _made_into([Message(one, True) for one in made])
+        return self._converted(_validate_anthropic([item])[0])
 
     def _converted(self, message: AnthropicMessage) -> Message:
         """One such message never depends on another, so only what it becomes is kept."""
@@ -138,18 +149,24 @@ class _Anthropic(Form):
             raise StepAside("request")  # vLLM makes an ID of the time.
         made: list[Json] = []
         AnthropicServingMessages._convert_messages([message], made, **self._merge)
-        item = Message(message if message.role == "system" else None)
-        item.as_chat = self._chat_messages(made)
-        item.weight += sum([one.weight for one in item.as_chat])
-        item.is_plain = all([one.is_plain for one in item.as_chat])  # noqa: C419
-        return item
+        is_merged = message.role == "system" and self._merge["merge_inline_system"]
+        return _made_into(self._chat_messages(made), message if is_merged else None)
 
     def system_text(self, given: object, items: list[Message]) -> str:
         inline = list(filter(None, map(_value_of, items)))
+        if not inline and (text := plain_system_text(given)) is not None:
+            return text
         request = AnthropicMessagesRequest(model="a", max_tokens=1, system=given, messages=inline)
         made: list[Json] = []
         AnthropicServingMessages._convert_system_message(request, made, **self._merge)
         return made[0]["content"] if made else ""
+
+
+def _made_into(as_chat: list[Message], value: AnthropicMessage | None = None) -> Message:
+    item = Message(value)
+    item.as_chat, item.is_plain = as_chat, all(map(_is_plain, as_chat))
+    item.weight += sum(map(_weight_of, as_chat))
+    return item
 
 
 class ResponsesForm(Form):

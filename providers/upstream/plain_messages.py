@@ -17,7 +17,7 @@ _KEYS = {
     "assistant": _TEXT_KEYS | {"tool_calls"},
 }
 _CALL_KEYS, _FUNCTION_KEYS = {"id", "type", "function"}, {"name", "arguments"}
-_DROPPED_LINE = "x-anthropic-billing-header"
+DROPPED_LINE = "x-anthropic-billing-header"
 
 
 def is_plain(message: Any) -> bool:
@@ -35,7 +35,7 @@ def is_plain(message: Any) -> bool:
             return True
     if role == "tool" and type(message.get("tool_call_id")) is not str:
         return False
-    return type(content) is str and content != "" and not content.startswith(_DROPPED_LINE)
+    return type(content) is str and content != "" and not content.startswith(DROPPED_LINE)
 
 
 def has_plain_parts(message: Any) -> bool:
