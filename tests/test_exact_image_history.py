@@ -62,7 +62,8 @@ def test_only_the_new_screenshot_is_read(pair, api):
     body = agent(pair, api, *files)
     getattr(pair.client, api)(agent(pair, api, *files[:3]))
     counts = pair.lookups(lambda: getattr(pair.client, api)(body))
-    assert (counts["messages"], counts["verdicts"]) == ((5, 2), (0, 1))
+    assert counts["messages"] in ((5, 2), (6, 1))  # In a chat, all the calls are alike.
+    assert counts["verdicts"] == (0, 1)
     pair.lays_out(body, api=api)
     pair.lays_out(agent(pair, api, *files[::-1]), api=api)
     pair.renders(body | {"mm_payload": "tensors"}, api=api)
@@ -86,6 +87,30 @@ def test_long_base64_where_no_image_is_read_stays_text(pair):
     assert not pair.renders(said | {"model": pair.served_name}, api="messages")["features"]
     system = {"model": pair.served_name, "system": data, "mm_payload": "none"}
     pair.lays_out(system | chat([block], max_tokens=9), api="messages")
+
+
+@on("qwen2.5-vl")
+def test_one_file_as_an_image_and_as_text(pair):
+    file = photo((60, 60), "png") + bytes(30_000)
+    file += bytes(-(len(file) - 1) % 3)  # So that its base64 ends in spare bits.
+    url, shown, answer = _url_of(file), image(file), {"role": "assistant", "content": "So."}
+    other_spare_bits = f"{url[:-3]}{chr(ord(url[-3]) + 1)}=="
+    for first in ([shown, text(url)], [shown, shown], url, other_spare_bits, [shown]):
+        for later in ((), (answer, [shown]), (answer, url), (answer, other_spare_bits)):
+            pair.renders(chat(first, *later, mm_payload="none"))
+
+
+@on("qwen2.5-vl")
+def test_short_chats_that_differ_only_in_their_images_are_all_resumed(pair):
+    def send(seed, turns):
+        later = [{"role": "assistant", "content": "So."}, user("And?")] * turns
+        system = {"role": "system", "content": "Describe it."}
+        pair.client.chat(chat(system, [image(photo((150, 150), "png", 70 + seed))], *later))
+
+    for seed in range(3):
+        send(seed, 1)
+    for seed in range(3):
+        assert pair.lookups(lambda: send(seed, 2))["messages"][1] <= 2  # noqa: B023
 
 
 @on("qwen2.5-vl")

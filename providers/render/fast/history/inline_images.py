@@ -1,69 +1,108 @@
-"""Takes large base64 images out of a body's JSON, which then need not be scanned or copied."""
+"""Takes large base64 images out of a body's JSON, and leaves a short stand-in for each.
+
+Equal images get the same stand-in for as long as a remembered message holds one of them. So all
+that follows can scan, compare and keep the short text, and a file is held once, decoded.
+"""
 
 import binascii
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
+import msgspec
 import pybase64
+import xxhash
 
-from .....core.json_text import read_list
 from .....core.requests import Api, Json
-from .....core.settings import Limits
-
-Stretch = tuple[int, int]
 
 _PROBE_BYTES = 16 << 10
 _MEDIA_TYPE = r"[\w/+.-]{0,64}"
-_BASE64_START = re.compile(rb"(data:%s;base64,)?[A-Za-z0-9+/]{32}" % _MEDIA_TYPE.encode())
-_SECRET = secrets.token_hex(12)  # So that no client's own text is taken for a stand-in.
+_BASE64_START = re.compile(rb"(data:%s;base64,|)[A-Za-z0-9+/]{32}" % _MEDIA_TYPE.encode())
+_URL_START = f"attachment:{secrets.token_hex(12)}"  # No client's own text can be taken for one.
+_STAND_IN = re.compile(rb"%s\d+" % _URL_START.encode())
 _NUMBERS = count()
 
 
-def long_stretches(text: bytes, start: int) -> list[Stretch]:
-    """Those from `start` on that lie between two quotes, have no escape, and look like base64."""
-    stretches, at = [], start
+class InlineFile(msgspec.Struct, weakref=True, eq=False):
+    data: bytes
+    stand_in: bytes
+    is_data_url: bool
+    """Whether its stand-in replaces a whole data URL, or bare base64."""
+
+
+class ShortBody(msgspec.Struct):
+    text: bytes
+    files: dict[bytes, InlineFile] = {}
+    sent: dict[bytes, memoryview] = {}
+    """Both are by stand-in."""
+
+    @property
+    def sent_bytes(self) -> int:
+        return sum(map(len, self.sent.values()))
+
+    def files_in(self, part: bytes | memoryview) -> list[InlineFile]:
+        """One for each stand-in in that part of `text`."""
+        return [self.files[one] for one in _STAND_IN.findall(part)] if self.files else []
+
+    def as_sent(self, part: memoryview) -> memoryview:
+        return memoryview(_STAND_IN.sub(lambda found: self.sent[found[0]], part))
+
+
+class InlineImages:
+    def __init__(self) -> None:
+        self._held = WeakValueDictionary[Hashable, InlineFile]()
+
+    def take_out(self, text: bytes, salt: bytes) -> ShortBody:
+        """Takes any long string of sound base64. `as_attachments` tells whether it is an image."""
+        body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
+        for begin, end, head in _long_strings(text):
+            try:
+                data = pybase64.b64decode(view[begin + len(head) : end], validate=True)
+            except binascii.Error:
+                continue
+            # The last characters have spare bits, in which two texts of one file may differ.
+            key = salt, head, text[end - 4 : end], xxhash.xxh3_64_intdigest(data)
+            if (file := self._held.get(key)) is None or file.data != data:
+                stand_in = f"{_URL_START}{next(_NUMBERS)}".encode()
+                file = self._held[key] = InlineFile(data, stand_in, bool(head))
+            body.files[file.stand_in], body.sent[file.stand_in] = file, view[begin:end]
+            pieces += text[copied:begin], file.stand_in
+            copied = end
+        if pieces:
+            body.text = b"".join([*pieces, text[copied:]])
+        return body
+
+
+def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:
+    """Those that begin like base64: where each begins and ends, and its data URL's head, if any."""
+    at = 0
     while (end := text.find(b'"', at)) >= 0:
         if end - at >= _PROBE_BYTES:
-            begin = text.rfind(b'"', start, at) + 1
-            if begin and _BASE64_START.match(text, begin) and text.find(b"\\", begin, end) < 0:
-                stretches.append((begin, end))
+            begin = text.rfind(b'"', 0, at) + 1
+            if begin and (start := _BASE64_START.match(text, begin)):
+                yield begin, end, start[1]
         at = max(at + _PROBE_BYTES, end + 1)
-    return stretches
 
 
-def read_with_attachments(
-    api: Api, text: bytes, span: Stretch, stretches: list[Stretch], limits: Limits
-) -> tuple[Json, dict[str, bytes]] | None:
-    """The message at `span`, with an `attachment:` URL for each of its stretches, and their files.
-
-    None unless each stretch is sound base64, in a place where vLLM reads only an image.
-    """
-    pieces, copied, by_url = list[bytes](), span[0], dict[str, Stretch]()
-    for begin, end in stretches:
-        by_url[url := f"attachment:{_SECRET}{next(_NUMBERS)}"] = begin, end
-        pieces += text[copied:begin], url.encode()
-        copied = end
-    (message,) = read_list([memoryview(b"".join([*pieces, text[copied : span[1]]]))], limits)
-    files = {}
-    for url, is_data_url in _image_urls(api, message):
-        if type(url) is str and url in by_url:
-            begin, end = by_url[url]
-            head = _BASE64_START.match(text, begin)
-            if not head or bool(head[1]) != is_data_url:
-                return None
-            try:
-                encoded = memoryview(text)[begin + len(head[1] or b"") : end]
-                files[url] = pybase64.b64decode(encoded, validate=True)
-            except binascii.Error:
-                return None
-    return (message, files) if len(files) == len(by_url) else None
+def as_attachments(
+    api: Api, messages: list[Json], files: list[InlineFile]
+) -> dict[str, bytes] | None:
+    """By their URLs. None unless each stands where vLLM reads only an image, in these messages."""
+    by_url = {file.stand_in.decode(): file for file in files}
+    placed = sum(
+        type(url) is str and url in by_url and by_url[url].is_data_url == is_data_url
+        for message in messages
+        if type(message) is dict
+        for url, is_data_url in _image_urls(api, message)
+    )
+    return {url: file.data for url, file in by_url.items()} if placed == len(files) else None
 
 
 def _image_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
-    """Each with whether its stretch must be a whole data URL, and not bare base64.
+    """Each with whether it must stand for a whole data URL, and not bare base64.
 
     An Anthropic source whose data is a stand-in is changed into one with that URL.
     """
@@ -94,5 +133,5 @@ def _has_a_stand_in(source: Any) -> bool:
     if not (type(source) is dict and source.get("type") == "base64"):
         return False
     data, media_type = source.get("data"), source.get("media_type", "")
-    is_stand_in = type(data) is str and data.startswith(f"attachment:{_SECRET}")
+    is_stand_in = type(data) is str and data.startswith(_URL_START)
     return is_stand_in and type(media_type) is str and bool(re.fullmatch(_MEDIA_TYPE, media_type))

@@ -8,6 +8,7 @@ import msgspec
 
 from ....upstream.forms import Message
 from ...memory.trails import Trail, Trails, likely_keys, prefix_keys
+from .inline_images import InlineFile
 from .split import JsonSplitter, Split, likely_salt
 
 _SAMPLE_BYTES = 64
@@ -16,7 +17,7 @@ _STABLE_ITEM_FROM_END = 5
 _MOST_CANDIDATES = 3
 _NOT_WORTH_KEEPING_BYTES = 1024
 _SMALLEST_TO_SKIP_BYTES = 4096
-_weight_of = attrgetter("weight")
+_weight_of, _size_of = attrgetter("weight"), attrgetter("size")
 ItemKey = tuple[int, bytes, bytes]
 
 
@@ -30,6 +31,10 @@ class Item(msgspec.Struct, eq=False):
     """Towards `--max-parts`."""
     may_wait: bool
     attachments: Mapping[str, bytes]
+    inline_files: list[InlineFile]
+    """While they are held, the same images get the stand-ins that the item's bytes have."""
+    size: int
+    """Of its bytes and those files."""
 
 
 class _Read(msgspec.Struct):
@@ -127,11 +132,11 @@ class KnownItems:
         for candidate in candidates:
             last: _Read = candidate.recall(self)
             found = _found_in(last, len(skipped) if candidate is trail else 0, split, keys)
-            shared = sum([item.key[0] for item in found if item])
+            shared = sum(map(_size_of, filter(None, found)))
             if candidate is trail:
-                shared += ends[-1]
+                shared += sum(map(_size_of, skipped))
             elif skipped:
-                shared += sum(item.key[0] for item in set(skipped).intersection(last.items))
+                shared += sum(map(_size_of, set(skipped).intersection(last.items)))
             if shared > most_bytes:
                 most_bytes, best.found, best.trail = shared, found, candidate
         return best
@@ -172,7 +177,9 @@ def _supersedes(items: list[Item], earlier: _Read, leading: int) -> bool:
     The two are known to share their `leading` items.
     """
     dropped = set(earlier.items[leading:]).difference(items[leading:])
-    dropped_bytes = sum([item.key[0] for item in dropped])
+    dropped_bytes = sum(map(_size_of, dropped))
     if dropped_bytes < _NOT_WORTH_KEEPING_BYTES:
         return True
-    return 2 * len(dropped) < len(earlier.items) and 2 * dropped_bytes < earlier.ends[-1]
+    if 2 * len(dropped) >= len(earlier.items):
+        return False
+    return 2 * dropped_bytes < sum(map(_size_of, earlier.items))

@@ -1,6 +1,5 @@
 """Reads a request as known messages, new messages and settings. Only what is new is validated."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import attrgetter
@@ -24,20 +23,21 @@ from .....core.limits import (
 from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
-from ....upstream.forms import Form, Message, forms_for
+from ....upstream.forms import Message, forms_for
 from ...memory.plain_data import exact_bytes
 from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
 from .convert import Converter
-from .inline_images import read_with_attachments
+from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
-from .split import JsonSplitter, Split
+from .split import JsonSplitter, Split, likely_salt
 
 _ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
-_SMALL_BYTES = 2048
+_SMALL_BYTES, _SMALL_WITH_IMAGES_BYTES = 2048, 3 << 19
 _NO_ATTACHMENTS: dict[str, bytes] = {}
+_NOT_JSON = ShortBody(b"")
 _is_plain, _may_wait = attrgetter("is_plain"), attrgetter("may_wait")
 _message_of, _parts_of = attrgetter("message"), attrgetter("parts")
 _attachments_of = attrgetter("attachments")
@@ -53,14 +53,21 @@ class _Conversation(msgspec.Struct):
     trail: Trail
 
 
+class _Decoded(msgspec.Struct):
+    message: Json
+    attachments: dict[str, bytes]
+    inline_files: list[InlineFile] = []
+
+
 class HistoryReader:
     def __init__(self, stock: ServingRender, settings: RenderSettings, trails: Trails) -> None:
         self._limits, self._forms = settings.limits, forms_for(stock)
         renderer = stock.online_renderer.renderer
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
         takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
+        self._images = InlineImages() if takes_images else None
         self._splitters = {
-            api: JsonSplitter(form.list_key, form.system_key, self._limits, takes_images)
+            api: JsonSplitter(form.list_key, form.system_key, self._limits)
             for api, form in self._forms.items()
         }
         self._items, self._converter = KnownItems(trails), Converter(self._limits)
@@ -71,7 +78,8 @@ class HistoryReader:
         if request.api == "completion":
             return None
         try:
-            read = self._read_small(request, run) or self._read_resuming(request, run)
+            body = self._short_body(request)
+            read = self._read_small(request, body, run) or self._read_resuming(request, body, run)
         except (RequestError, ValidationError, VLLMClientError) as error:
             if _is_about_the_message_count(error):
                 raise
@@ -94,26 +102,50 @@ class HistoryReader:
     def forget_settings(self) -> None:
         self._settings.forget()
 
-    def _read_small(self, request: RenderRequest, run: Run) -> _Conversation | None:
-        """A short chat with no tools costs less to render than to remember."""
-        text = request.body
-        if not (type(text) is bytes and len(text) < _SMALL_BYTES and request.api == "chat"):
+    def _short_body(self, request: RenderRequest) -> ShortBody:
+        if not isinstance(text := request.body, bytes):
+            return _NOT_JSON
+        if self._images and len(text) > _SMALL_BYTES:
+            return self._images.take_out(text, likely_salt(text))
+        return ShortBody(text)
+
+    def _read_small(
+        self, request: RenderRequest, body: ShortBody, run: Run
+    ) -> _Conversation | None:
+        """A short chat with no tools costs less to render than to remember.
+
+        With a photo or two, that holds only for the first turn, after which most chats end.
+        """
+        text = body.text
+        if not (0 < len(text) < _SMALL_BYTES and request.api == "chat"):
             return None
-        body = read_body(text, self._limits)
-        sent = body.pop("messages", None)
-        if type(sent) is not list or body.get("tools"):
+        if body.files and (b'"assistant"' in text or body.sent_bytes > _SMALL_WITH_IMAGES_BYTES):
             return None
+        settings = read_body(text, self._limits)
+        sent = settings.pop("messages", None)
+        if type(sent) is not list or settings.get("tools"):
+            return None
+        if body.files:
+            if (attachments := as_attachments("chat", sent, body.files_in(text))) is None:
+                return None
+            request.attachments.update(attachments)
         messages = self._forms["chat"].validate(sent)
         may_wait = not all(map(_is_plain, messages)) and needs_fetching({"input": sent}, run.media)
-        split = Split(text, 0, [], settings=text)
-        return _Conversation(split, ("small", exact_bytes(body)), messages, 0, may_wait, NO_TRAIL)
+        key = "small", exact_bytes(settings)
+        return _Conversation(Split(text, 0, [], text), key, messages, 0, may_wait, NO_TRAIL)
 
-    def _read_resuming(self, request: RenderRequest, run: Run) -> _Conversation | None:
-        if not (match := self._match(request)):
+    def _read_resuming(
+        self, request: RenderRequest, body: ShortBody, run: Run
+    ) -> _Conversation | None:
+        match = self._match(request, body)
+        if match and any(map(body.files_in, _all_but_messages(match.split))):
+            assert isinstance(request.body, bytes)
+            match = self._match(request, body := ShortBody(request.body))
+        if not match:
             return None
         form, split, is_json = self._forms[request.api], match.split, type(request.body) is bytes
         check_message_count(len(match.skipped) + len(match.found), self._limits)
-        items = self._all_items(match, request, form, run)
+        items = self._all_items(match, request, body, run)
         may_wait = any(map(_may_wait, items))
         for item in filter(_attachments_of, items):
             request.attachments.update(item.attachments)
@@ -125,9 +157,9 @@ class HistoryReader:
         parts = sum(map(_parts_of, items))
         return _Conversation(split, (is_json, split.settings), messages, parts, may_wait, trail)
 
-    def _match(self, request: RenderRequest) -> Match | None:
+    def _match(self, request: RenderRequest, body: ShortBody) -> Match | None:
         if isinstance(request.body, bytes):
-            return self._items.match_json(request.api, request.body, self._splitters[request.api])
+            return self._items.match_json(request.api, body.text, self._splitters[request.api])
         assert isinstance(request.body, TypedChat)
         pieces, spans, end = request.body.message_bytes(), [], 0
         if not pieces:
@@ -137,52 +169,58 @@ class HistoryReader:
         settings, salt = request.body.settings_bytes(), request.body.salt()
         return self._items.match("typed", Split(b"".join(pieces), 0, spans, settings, salt=salt))
 
-    def _all_items(self, match: Match, request: RenderRequest, form: Form, run: Run) -> list[Item]:
+    def _all_items(
+        self, match: Match, request: RenderRequest, body: ShortBody, run: Run
+    ) -> list[Item]:
         found: list[Any] = match.found
         new = [index for index, item in enumerate(found) if item is None]
         run.report.caches.append(("messages", len(match.skipped) + len(found) - len(new), len(new)))
-        for index, item in zip(new, self._learn(match, new, request, form, run), strict=True):
+        for index, item in zip(new, self._learn(match, new, request, body, run), strict=True):
             found[index] = item
         return match.skipped + found
 
     def _learn(
-        self, match: Match, indexes: list[int], request: RenderRequest, form: Form, run: Run
+        self, match: Match, indexes: list[int], request: RenderRequest, body: ShortBody, run: Run
     ) -> list[Item]:
         if isinstance(request.body, TypedChat):
-            decoded = list(map(request.body.message, indexes))
+            decoded = [_Decoded(*request.body.message(index)) for index in indexes]
         else:
-            decoded = self._decode(request.api, match.split, indexes)
-        values, attachments = [one[0] for one in decoded], [one[1] for one in decoded]
+            text, spans = memoryview(match.split.text), match.split.spans
+            decoded = self._decode(request.api, body, [text[slice(*spans[at])] for at in indexes])
+        values = [one.message for one in decoded]
         parts = list(map(parts_in, values))
         check_part_count(sum(parts), self._limits)
         if len(match.split.text) > self._limits.max_json_values:
             check_arguments(arguments_in({"input": values}), self._limits)
-        items = []
-        for index, value, message, part_count, files in zip(
-            indexes, values, form.validate(values), parts, attachments, strict=True
-        ):
-            weight, may_wait = message.weight + _ITEM_BYTES, False
+        items, messages = [], self._forms[request.api].validate(values)
+        for index, one, message, part_count in zip(indexes, decoded, messages, parts, strict=True):
+            key, attachments, files = match.keys[index], one.attachments, one.inline_files
+            file_bytes = sum([len(file.data) for file in files]) if files else 0
+            may_wait = False
             if not message.is_plain:
-                request.attachments.update(files)
-                weight += sum(map(len, files.values()))
-                may_wait = needs_fetching({"input": [value]}, run.media)
-            items.append(Item(match.keys[index], message, weight, part_count, may_wait, files))
+                request.attachments.update(attachments)
+                may_wait = needs_fetching({"input": [one.message]}, run.media)
+            weight = (
+                message.weight + _ITEM_BYTES + (file_bytes or sum(map(len, attachments.values())))
+            )
+            size = key[0] + file_bytes
+            items.append(Item(key, message, weight, part_count, may_wait, attachments, files, size))
         return items
 
-    def _decode(
-        self, api: Api, split: Split, indexes: list[int]
-    ) -> list[tuple[Json, dict[str, bytes]]]:
-        """Each of these messages, with the files of its attachments."""
-        with_files: dict[int, tuple[Json, dict[str, bytes]]] = {}
-        for index in indexes if split.stretches else ():
-            span = split.spans[index]
-            own = split.stretches[slice(*[bisect_left(split.stretches, (at, 0)) for at in span])]
-            if own and (read := read_with_attachments(api, split.text, span, own, self._limits)):
-                with_files[index] = read
-        text = memoryview(split.text)
-        others = [text[slice(*split.spans[index])] for index in indexes if index not in with_files]
-        values = iter(read_list(others, self._limits))
-        return [with_files.get(index) or (next(values), _NO_ATTACHMENTS) for index in indexes]
+    def _decode(self, api: Api, body: ShortBody, texts: list[memoryview]) -> list[_Decoded]:
+        decoded = [_Decoded(one, _NO_ATTACHMENTS) for one in read_list(texts, self._limits)]
+        for one, text in zip(decoded, texts, strict=True) if body.files else ():
+            if files := body.files_in(text):
+                one.inline_files = files
+                if attachments := as_attachments(api, [one.message], files):
+                    one.attachments = attachments
+                else:
+                    (one.message,) = read_list([body.as_sent(text)], self._limits)
+        return decoded
+
+
+def _all_but_messages(split: Split) -> tuple[bytes, ...]:
+    return split.settings, split.tools, split.system
 
 
 def _is_about_the_message_count(error: Exception) -> bool:

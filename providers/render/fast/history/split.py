@@ -2,9 +2,7 @@
 
 import re
 import secrets
-from bisect import bisect_right
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -13,7 +11,6 @@ import numpy as np
 from .....core.fast_paths import StepAside
 from .....core.limits import check_message_count, may_have_too_many_values
 from .....core.settings import Limits
-from .inline_images import Stretch, long_stretches
 
 _SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
 _SALT_SEARCH_BYTES = 2048
@@ -35,35 +32,25 @@ class Split(msgspec.Struct):
     tools: bytes = b""
     system: bytes = b""
     salt: bytes = b""
-    stretches: list[Stretch] = []
-    """What may be large images in those messages. It has not been checked to be sound JSON."""
 
 
-class _Shortened:
-    """A text with some parts replaced, in order, by short stand-ins."""
+class _Scanned:
+    """`text` is the `whole`, or has a short stand-in for its first messages."""
 
-    def __init__(self, text: bytes, edits: list[_Edit]) -> None:
-        self.whole, self.text = text, _edited(text, edits)
-        self.decoded = self.text
+    def __init__(self, whole: bytes, text: bytes) -> None:
+        self.whole, self.text = whole, text
+        self.decoded = text
         """What the decoder was given. Its places are those of `text`."""
-        self._lost = [0, *accumulate([end - start - len(new) for start, end, new in edits])]
-        self._ends = [edit[1] - lost for edit, lost in zip(edits, self._lost[1:], strict=True)]
 
     def span_of(self, view: msgspec.Raw) -> tuple[int, int]:
         begin = _address(view) - _address(self.decoded)
         return begin, begin + len(view)
 
-    def origin(self, at: int) -> int:
-        """The place in the whole text, of one that is not inside a stand-in."""
-        return at + self._lost[bisect_right(self._ends, at)]
-
 
 class JsonSplitter:
-    def __init__(
-        self, list_key: str, system_key: str | None, limits: Limits, takes_images: bool
-    ) -> None:
+    def __init__(self, list_key: str, system_key: str | None, limits: Limits) -> None:
         """`system_key` names a field to split off too, because it may differ in every request."""
-        self._limits, self._takes_images = limits, takes_images
+        self._limits = limits
         self._opening = re.compile(rb'"%s"\s*:\s*\[\s*(?={)' % list_key.encode())
         raw = [(name, msgspec.Raw, _ABSENT) for name in ("tools", "system", "cache_salt")]
         fields: list[Any] = [("items", list[msgspec.Raw] | str), *raw]
@@ -78,10 +65,9 @@ class JsonSplitter:
         found = self._opening.search(text)
         return found.end() if found else None
 
-    def split(self, text: bytes, skips_images: bool = True) -> Split | None:
+    def split(self, text: bytes) -> Split | None:
         """None if the body has no list of messages."""
-        stretches = long_stretches(text, 0) if self._takes_images and skips_images else []
-        scanned = _Shortened(text, _left_out(stretches))
+        scanned = _Scanned(text, text)
         outline = self._outline(scanned)
         if self._takes_one_text and outline.items and isinstance(outline.items, str):
             return self.split(self._with_text_as_message(text))
@@ -89,16 +75,14 @@ class JsonSplitter:
             return None
         check_message_count(len(outline.items), self._limits)
         start, _ = scanned.span_of(outline.items[0])
-        split = _split(scanned, start, start, outline, outline.items, stretches)
-        return split if _holds_its_stretches(split) else self.split(text, skips_images=False)
+        return _split(scanned, start, start, outline, outline.items)
 
     def split_skipping(self, text: bytes, start: int, end: int) -> Split | None:
         """For a text that has whole messages from `start` to `end`, which are then not scanned.
 
         None if that turns out not to be the beginning of the body's own list.
         """
-        stretches = long_stretches(text, end) if self._takes_images else []
-        scanned = _Shortened(text, [(start, end, _SKIPPED), *_left_out(stretches)])
+        scanned = _Scanned(text, text[:start] + _SKIPPED + text[end:])
         try:
             outline = self._outline(scanned)
         except StepAside:
@@ -109,8 +93,7 @@ class JsonSplitter:
             return None
         if len(outline.items) > self._limits.max_messages:
             return None
-        split = _split(scanned, start, start + len(_SKIPPED), outline, outline.items[1:], stretches)
-        return split if _holds_its_stretches(split) else None
+        return _split(scanned, start, start + len(_SKIPPED), outline, outline.items[1:])
 
     def _with_text_as_message(self, text: bytes) -> bytes:
         """A Responses body whose `input` is a text means one message of a user."""
@@ -122,7 +105,7 @@ class JsonSplitter:
         listed = b'[{"role":"user","content":%s}]' % bytes(given)
         return _edited(text, [(begin, begin + len(given), listed)])
 
-    def _outline(self, scanned: _Shortened) -> Any:
+    def _outline(self, scanned: _Scanned) -> Any:
         if may_have_too_many_values(scanned.text, self._limits):
             raise StepAside("json")  # Even a view of each of millions of messages is too much.
         try:
@@ -141,41 +124,24 @@ def likely_salt(text: bytes) -> bytes:
     return found[1] if found else b""
 
 
-def _left_out(stretches: list[Stretch]) -> list[_Edit]:
-    return [(begin, end, b"A") for begin, end in stretches]  # Sound JSON only inside a string.
-
-
 def _split(
-    scanned: _Shortened,
-    start: int,
-    end: int,
-    outline: Any,
-    items: list[msgspec.Raw],
-    stretches: list[Stretch],
+    scanned: _Scanned, start: int, end: int, outline: Any, items: list[msgspec.Raw]
 ) -> Split:
     """In the scanned text the messages begin at `start`, and `items` follow `end`."""
-    text, spans = scanned.text, []
+    text, spans, skipped_bytes = scanned.text, [], len(scanned.whole) - len(scanned.text)
     for item in items:
         begin = text.find(b"{", end)
         if begin < 0 or memoryview(item)[0] != ord("{"):
             raise StepAside("json")
         end = begin + len(item)
-        spans.append((scanned.origin(begin), scanned.origin(end)))
+        spans.append((begin + skipped_bytes, end + skipped_bytes))
     edits: list[_Edit] = [(start, end, b"")]
     fields = outline.tools, outline.system, outline.cache_salt
     places = [scanned.span_of(field) if len(field) else (0, 0) for field in fields]
     edits += [(begin, stop, b"null") for begin, stop in places[:2] if stop]
     tools, system, salt = [text[begin:stop] for begin, stop in places]
     settings = _edited(text, sorted(edits))
-    return Split(scanned.whole, start, spans, settings, tools, system, salt, stretches)
-
-
-def _holds_its_stretches(split: Split) -> bool:
-    """If not, the settings or tools have lost a part."""
-    stretches, spans = split.stretches, split.spans
-    return not stretches or bool(
-        spans and spans[0][0] < stretches[0][0] and stretches[-1][1] < spans[-1][1]
-    )
+    return Split(scanned.whole, start, spans, settings, tools, system, salt)
 
 
 def _edited(text: bytes, edits: list[_Edit]) -> bytes:

@@ -20,7 +20,7 @@ def add_short_cuts(sandbox: Any) -> None:
     """Each gives what the sandbox would, which takes ten times as long to find that it is safe."""
     environment: Environment = sandbox
     checked_getattr, checked_call = sandbox.getattr, sandbox.call
-    undefined = environment.undefined
+    undefined, namespace = environment.undefined, environment.globals["namespace"]
 
     def get(owner: Any, name: str) -> Any:
         kind = type(owner)
@@ -45,6 +45,8 @@ def add_short_cuts(sandbox: Any) -> None:
         # Jinja adds a keyword of its own inside a loop.
         if type(function) is BuiltinMethodType and all(key[0] == "_" for key in kwargs):
             return function(*args)
+        if function is namespace and all(key[0] != "_" for key in kwargs):
+            return function(*args, **kwargs)
         return checked_call(context, function, *args, **kwargs)
 
     sandbox.getattr, sandbox.call = get, call
