@@ -6,8 +6,10 @@ import statistics
 import string
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import grpc
+import pytest
 
 from tests.support.bodies import chat, image, look, picture, user
 from tests.support.costly import Costly, costly_requests, flat, long_text
@@ -16,7 +18,7 @@ from tests.support.memory import watch_peak
 from tests.support.processes import Sidecar
 from tokenside.client import CallError
 
-from .contenders import OverGrpc, folder
+from .contenders import OverGrpc, folder, python_flags
 from .conversations import Corpus
 from .report import table
 
@@ -77,6 +79,27 @@ def _chats(bodies: dict[str, object]) -> dict[str, Costly]:
     }
 
 
+def counts() -> None:
+    """Of prose, far past the context, on each kind of tokenizer."""
+    hashes, rows = {"block_hashes": {"block_size": 16}}, []
+    for tokenizer, model, megabytes, flags in (
+        ("fastokens", "qwen2.5", 100, ()),
+        ("Mistral's", "mistral", 100, ()),
+        ("Harmony's", "gpt-oss", 50, ()),
+        ("Stock, with `--no-fast-paths`", "qwen2.5", 10, ("--no-fast-paths",)),
+    ):
+        body = json.dumps(chat(long_text(megabytes * 1_000_000))).encode()
+        with Sidecar(folder(model), *python_flags(model), *flags) as sidecar:
+            row: list[object] = [tokenizer, megabytes]
+            for options in (hashes, {}):
+                peak_mb, start = _watch_peak(sidecar), time.perf_counter()
+                with pytest.raises(CallError, match="Block hashes") if options else nullcontext():
+                    sidecar.client.chat(body, omit_token_ids=True, **options)
+                row[2:2] = time.perf_counter() - start, peak_mb()
+            rows.append(row)
+    table(["Tokenizer", "MB", "Count, s", "Peak MB", "Refusal of its hashes, s", "Peak MB"], rows)
+
+
 def word_cache(sidecar: Sidecar) -> None:
     """Words that never come again fill the tokenizer's own cache."""
     chance, peak_mb = random.Random(0), _watch_peak(sidecar)
@@ -113,6 +136,7 @@ def main() -> None:
             ),
         }
         costs(sidecar, costly_requests() | _chats(others))
+    counts()
 
 
 if __name__ == "__main__":

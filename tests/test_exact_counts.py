@@ -5,7 +5,6 @@ import pytest
 from bench.forms import as_anthropic, as_responses
 from tokenside.client import CallError, batch_item
 
-from .support import folders
 from .support.bodies import chat, look, picture, prose
 from .support.misses import agent
 from .support.pair import ROUTES, SETUPS, on
@@ -66,20 +65,45 @@ def test_a_count_is_exact_past_the_context(pair):
                 short.client.chat(long, **options)
 
 
-@on("qwen2.5")
+@on("qwen2.5", "mistral", "gpt-oss", "no-fast-paths")
 def test_a_count_of_megabytes(pair):
     text = prose() * 3 + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 30_000 + prose()
-    with Stock(folders.model("qwen2.5-1m")) as roomy:
+    flags = *SETUPS[pair.name][1], "--max-model-len", "4000000"
+    with Stock(pair.model, *flags, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}) as roomy:
         expected = roomy.post(ROUTES["chat"], chat(text))[1]["token_ids"]
     assert len(expected) > 3 * pair.client.model_info().max_model_len
-    how = {"omit_token_ids": True, "block_hashes": {"block_size": 512}}
-    counted = pair.client.chat(chat(text), **how)
-    assert counted.token_count == len(expected)
-    assert (
-        counted.block_hashes == pair.client.completion({"prompt": expected}, **how)[0].block_hashes
-    )
+    assert len(text.encode()) > 1 << 20
+    assert pair.client.chat(chat(text), omit_token_ids=True).token_count == len(expected)
 
+    how = {"omit_token_ids": True, "block_hashes": {"block_size": 512}}
+    if len(expected) < 1 << 20:
+        hashes = pair.client.completion({"prompt": expected}, **how)[0].block_hashes
+        assert pair.client.chat(chat(text), **how).block_hashes == hashes
     with pytest.raises(CallError, match="no end of a word"):
         pair.client.chat(chat("a" * 30_000_000), omit_token_ids=True)
     with pytest.raises(CallError, match="Block hashes are asked for a prompt of over"):
-        pair.client.chat(chat(text * 2), **how)
+        pair.client.chat(chat(text * 9), **how)
+
+
+@on("qwen2.5", "mistral", "gpt-oss")
+def test_a_prompt_far_past_the_context_is_not_tokenized_whole(pair):
+    many = [
+        {"role": ("user", "assistant")[n % 2], "content": f"{n} {prose()[:99_000]}"}
+        for n in range(21)
+    ]
+    for body in (chat(prose() * 20), chat("a" * 30_000_000), chat(*many)):
+        with pytest.raises(CallError, match=r"has far more|at least"):
+            pair.client.chat(body)
+
+
+@on("gpt-oss")
+def test_reasoning_that_is_dropped_may_pass_the_context(pair):
+    thought = {"role": "assistant", "content": "So.", "reasoning": prose() * 6}
+    assert len(pair.renders(chat("Hi", thought, "And?"))["token_ids"]) < 200
+
+
+@on("gpt-oss")
+def test_a_text_on_which_the_encoder_panics_is_refused(pair):
+    with pytest.raises(CallError, match=r"INVALID_ARGUMENT.*endless word"):
+        pair.client.chat(chat("a" * 1_000_000), omit_token_ids=True)
+    pair.renders(chat("Hi"))

@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from ...core.errors import RequestError
-from ...core.limits import check_reply_size, most_tokens_of_a_count, past_limit
+from ...core.limits import check_reply_size, most_tokens_of_a_count
 from ...core.requests import HASH_ALGORITHMS, BlockHashing, RenderRequest
 from ...core.results import Digests, Rendered
 from ...core.settings import Limits
 from ...core.supervision import HEAVY
 from ..loading.adapters import adapter_for, as_request
 from ..loading.optional import if_possible, unavailable
+from .counting import too_long_to_hash
 from .fast.known_blocks import KnownBlocks
 from .parsed import Parsed
 from .run import Run
@@ -45,8 +46,7 @@ class BlockHasher:
             raise unavailable("Block hashes")
         _check(how)
         if any(len(result.token_ids) // 4 > self._most_tokens for result in results):
-            what = f"Block hashes are asked for a prompt of over {self._most_tokens} tokens"
-            raise past_limit(what, "--max-model-len", _FIELD)
+            raise too_long_to_hash(self._most_tokens)
         blocks = sum([len(result.token_ids) for result in results]) // 4 // how.block_size
         check_reply_size(blocks * _REPLY_BYTES_A_BLOCK, self._limits)
         if blocks > _MOST_LIGHT_BLOCKS:

@@ -5,9 +5,9 @@ from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from math import inf
 from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.scale_out.render.serving import ServingRender
@@ -15,6 +15,7 @@ from vllm.renderers import BaseRenderer
 
 from ...core.errors import Reason, RequestError
 from ...core.fast_paths import ALL_PATHS, with_dependents
+from ...core.limits import most_tokens_of_a_count
 from ...core.requests import Adapter, RenderRequest
 from ...core.results import Rendered
 from ...core.settings import RenderSettings
@@ -23,6 +24,7 @@ from ..loading.adapters import as_request
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
+from .counting import counting
 from .fast_forms import FastForms
 from .memory.trails import Trails
 from .pipeline import Pipeline
@@ -91,7 +93,11 @@ class Model:
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
-        """As the pipeline does, but a prompt that is only to be counted may pass the context."""
+        """As the pipeline does, but a prompt that is only to be counted may pass the context.
+
+        The real context comes first, since truncation depends on it. vLLM refuses a length in many
+        places and words, so any refusal of a count is tried again.
+        """
         try:
             return await self.pipeline.render(request, run)
         except RequestError as error:
@@ -99,8 +105,9 @@ class Model:
             if not (is_a_count and error.reason in _MAYBE_ABOUT_LENGTH):
                 raise
         run.faults.clear()  # A fast path raises for a request that stock vLLM refuses too.
-        # The settings that `history` remembers hold the context's length.
-        return await self._endless.render(request, replace(run, paths=run.paths - {"history"}))
+        context = self.stock.model_config.max_model_len
+        with counting(most_tokens_of_a_count(context) if request.block_hashing else inf):
+            return await self._endless.render(request, run)
 
     @cached_property
     def _endless(self) -> Pipeline:

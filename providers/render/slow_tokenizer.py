@@ -1,20 +1,23 @@
 """Guards the stock tokenizer, which takes a microsecond and 250 bytes for each byte of text."""
 
-from collections.abc import Callable
+from array import array
+from math import inf
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from vllm.renderers import BaseRenderer, TokenizeParams
 
-from ...core.errors import RequestError
 from ...core.limits import past_limit
+from ...core.packed_ids import pack
 from ...core.requests import Json
 from ...core.settings import MIB, Limits
 from ..media.connector import current_media
+from .counting import bound_of_the_count
+from .long_text import PromptEncoder, is_far_over, past_the_context
 
 _SECONDS_A_CHARACTER = 1e-6
-_COUNTED_CHARS = 1 << 16
 _BYTES_A_TOKEN = 8
+_LONG_COUNT_CHARS = 1 << 16
 _PROMPTS_WITH_OFFSETS = 2
 
 
@@ -27,12 +30,32 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
     def count(text: str) -> int:
         return len(tokenizer.encode(text, add_special_tokens=False))
 
-    def check(text: str, params: TokenizeParams) -> None:
+    def encode(text: str, add_special_tokens: bool = False) -> bytes:
+        return pack(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def in_parts(text: str, params: TokenizeParams) -> list[int] | None:
+        """None if the tokenizer does more than put its special tokens around a text."""
+        before, bare, after = encode("a", params.add_special_tokens).partition(encode("a"))
+        if not bare:
+            return None
+        text = params.apply_pre_tokenization(tokenizer, {"prompt": text})["prompt"]
+        ids = PromptEncoder(encode, inf, current_media()).encode(text)
+        shared = list(range(tokenizer.max_token_id + 1))  # Or each ID would be an object.
+        return list(map(shared.__getitem__, array("I", before + ids + after)))
+
+    def check(prompt: Json, params: TokenizeParams) -> None:
+        """Gives the prompt its IDs, if it is a long one that is only to be counted."""
+        text = prompt["prompt"]
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
-        is_bounded = params.max_input_tokens and params.max_input_tokens <= context
-        if params.truncate_prompt_tokens is None and is_bounded:
+        is_whole = params.truncate_prompt_tokens is None
+        is_a_count = (
+            is_whole and bound_of_the_count() is not None and not params.return_token_offsets
+        )
+        if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(text, params)):
+            prompt["prompt_token_ids"] = ids
+        elif is_whole and params.max_input_tokens and params.max_input_tokens <= context:
             if is_far_over(text, params.max_input_tokens, count):
-                raise past_the_context(params)
+                raise past_the_context(params.max_total_tokens)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:
             what = f"This request needs the slow tokenizer for over {most_bytes} bytes of text"
             raise past_limit(what, "--max-slow-text-mb")
@@ -42,7 +65,7 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
     def guarded(tokenize: Any) -> Any:
         def tokenize_checked(prompt: Json, params: TokenizeParams) -> Any:
             if "prompt_token_ids" not in prompt and type(prompt.get("prompt")) is str:
-                check(prompt["prompt"], params)
+                check(prompt, params)
             return tokenize(prompt, params)
 
         return tokenize_checked
@@ -60,24 +83,3 @@ def check_offsets(prompts: list[Any], context: int, limits: Limits) -> None:
 
 def _most_bytes(context: int, limits: Limits) -> int:
     return max(int(limits.max_slow_text_mb * MIB), _BYTES_A_TOKEN * context)
-
-
-def is_far_over(text: str, limit: int, count: Callable[[str], int], least_chars: int = 0) -> bool:
-    """Counts a long text in parts, to stop early. 30 MB of one letter would take 20 s."""
-    if len(text) < max(2 * limit, 2 * _COUNTED_CHARS, least_chars):
-        return False
-    total = 0
-    for start in range(0, len(text), _COUNTED_CHARS):
-        # A cut changes the count by a few tokens, so allow for far more than that.
-        total += count(text[start : start + _COUNTED_CHARS]) - 256
-        if total > 1.1 * limit:
-            return True
-    return False
-
-
-def past_the_context(params: TokenizeParams) -> RequestError:
-    return RequestError(
-        f"This model's maximum context length is {params.max_total_tokens} tokens, and the prompt "
-        "has far more. Send less, or set truncate_prompt_tokens.",
-        "input_tokens",
-    )

@@ -4,6 +4,8 @@ A `PromptSpec` here is one from `settled_call`.
 """
 
 import copy
+from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from cachetools import LRUCache
@@ -16,10 +18,11 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from ...core.fast_paths import StepAside
 from ...core.packed_ids import pack
+from .endless import endless_config
 from .forms import Message
 from .paused_call import PromptSpec
 from .rebind import rebound
-from .refusals import unless_refused
+from .refusals import refusing_on_panic, unless_refused
 
 _MOST_FRAMES, _LONGEST_FRAME_BYTES = 2000, 200
 
@@ -27,7 +30,8 @@ _MOST_FRAMES, _LONGEST_FRAME_BYTES = 2000, 200
 class HarmonyCalls:
     def __init__(self, online: OnlineRenderer) -> None:
         # Both give the Harmony messages without encoding them.
-        self._online = copy.copy(online)
+        self._online, self._context = copy.copy(online), online.model_config.max_model_len
+        self._online.model_config = endless_config(online.model_config)  # The settings check it.
         self._online.adjust_harmony_request = lambda _: None  # The settings have had it.
         self._online.render_responses_harmony_messages = lambda *_, **__: None
         self._for_chat = rebound(
@@ -37,7 +41,8 @@ class HarmonyCalls:
         self._frames = LRUCache[tuple[Any, ...], bytes](_MOST_FRAMES)
 
     def whole(self, spec: PromptSpec, messages: list[Any]) -> list[int]:
-        return harmony_utils.render_for_completion(self._harmony_messages(spec, messages))
+        with refusing_on_panic():
+            return harmony_utils.render_for_completion(self._harmony_messages(spec, messages))
 
     def next_turn(self) -> bytes:
         """What ends every prompt. Call this before `encode`."""
@@ -46,9 +51,12 @@ class HarmonyCalls:
         return pack(ids)
 
     def encode(self, messages: list[Any]) -> bytes:
-        return pack(harmony_utils.render_for_completion(messages)[: -self._next_turn_length])
+        with refusing_on_panic():
+            return pack(harmony_utils.render_for_completion(messages)[: -self._next_turn_length])
 
-    def encode_one(self, message: Any, cache_salt: str | None) -> bytes:
+    def encode_one(
+        self, message: Any, cache_salt: str | None, encode_text: Callable[[str], bytes]
+    ) -> bytes:
         """Harmony takes a millisecond for a message's few marks, so those are remembered."""
         if not all(type(part) is TextContent and _is_text(part.text) for part in message.content):
             return self.encode([message])
@@ -58,9 +66,20 @@ class HarmonyCalls:
             frame = self.encode([message.model_copy(update={"content": [TextContent(text="")]})])
             if len(frame) < _LONGEST_FRAME_BYTES:
                 self._frames[*key, message.content_type] = frame
-        encode = harmony_utils.get_encoding().encode
-        texts = [pack(encode(part.text, disallowed_special=())) for part in message.content]
+        texts = [encode_text(part.text) for part in message.content]
         return b"".join([frame[:-4], *texts, frame[-4:]])
+
+    @staticmethod
+    def encode_text(text: str) -> bytes:
+        with refusing_on_panic():
+            return pack(harmony_utils.get_encoding().encode(text, disallowed_special=()))
+
+    def context(self, spec: PromptSpec) -> float:
+        """Endless for a request that vLLM lets pass it."""
+        request = spec.inputs[0]
+        asker = spec.tokenize_params if isinstance(request, ResponsesRequest) else request
+        is_cut = asker.truncate_prompt_tokens is not None
+        return inf if is_cut else self._context
 
     @staticmethod
     def opening(spec: PromptSpec, messages: list[Message]) -> tuple[list[Message], list[Message]]:

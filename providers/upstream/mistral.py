@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from vllm.renderers import BaseRenderer, ChatParams
 
 from ...core.fast_paths import StepAside
+from ...core.packed_ids import pack
 from ...core.requests import Json
 
 _NO_OPTIONS = ChatParams(chat_template_kwargs={"tokenize": True})
@@ -44,8 +45,8 @@ class MistralCalls:
         backend.tokenizer.encode_chat_completion = _stop
         self._renderer.tokenizer = tokenizer
 
-    def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, bos=False, eos=False)
+    def tokenize(self, text: str) -> bytes:
+        return pack(self._tokenizer.encode(text, bos=False, eos=False))
 
     def convert(self, message: Json) -> Any:
         return self.request(_NO_OPTIONS, message).messages[0]

@@ -25,13 +25,26 @@ def blaming_the_request() -> Iterator[None]:
     What vLLM raises there becomes a refusal. What Tokenside's own code raises passes through.
     """
     try:
-        yield
+        with refusing_on_panic():
+            yield
     except (RequestError, MemoryError):
         raise
     except Exception as error:
         if any(map(_is_our_fault, causes(error))):
             raise
         raise from_exception(error) from error
+
+
+@contextmanager
+def refusing_on_panic() -> Iterator[None]:
+    """The Rust code of vLLM's encoders panics on some texts, such as a megabyte of one letter."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Each extension has its own such class.
+            raise
+        message = f"The model's tokenizer fails on this text ({error}). Has it an endless word?"
+        raise RequestError(message, reason=Reason.UNRENDERABLE) from None
 
 
 def unless_refused(result: Any) -> Any:

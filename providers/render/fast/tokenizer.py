@@ -9,16 +9,13 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
 from ...upstream.tokenizers import require_plain_tokenizer
+from ..long_text import PromptEncoder, context_of, past_the_context
 from ..memory.trails import NO_TRAIL, Trail
 from ..run import Run
-from ..slow_tokenizer import is_far_over, past_the_context
 from .cuts import Cuts
-from .long_text import encode_in_parts
 from .segments import Segments
 
 _PIECE_CHARS = 4096
-_LONG_CHARS = 1 << 18
-_MOST_SECONDS_A_CHARACTER = 3e-7
 _AS_IT_IS = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
 
 
@@ -58,16 +55,6 @@ class FastTokenizer:
             raise StepAside("offsets" if params.return_token_offsets else "echo")
         limit = params.get_encode_kwargs().get("max_length")
         pieces, own_bytes = self._checked_pieces(text, params)
-        expect = run.media.supervisor.expect
-
-        def encode_segment(segment: str) -> bytes:
-            if len(segment) > _LONG_CHARS:
-                expect(len(segment) * _MOST_SECONDS_A_CHARACTER)
-                if (params.max_total_tokens or 0) > self._renderer.model_config.max_model_len:
-                    return encode_in_parts(segment, encode_whole, run.media.limits)  # A count.
-                if limit and not truncating and is_far_over(segment, limit, self._count, 6 * limit):
-                    raise past_the_context(params)
-            return encode_whole(segment)
 
         def encode_whole(segment: str) -> bytes:
             try:
@@ -77,6 +64,7 @@ class FastTokenizer:
                 prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
                 return pack(prompt["prompt_token_ids"])
 
+        encode_segment = PromptEncoder(encode_whole, context_of(params), run.media).encode
         most_bytes = 4 * limit if limit and not truncating else inf
         if trail is NO_TRAIL and len(pieces) == 1:
             ids = [encode_segment(pieces[0])]
@@ -104,6 +92,8 @@ class FastTokenizer:
             most_chars = (params.max_input_tokens or inf) * self._stock.max_chars_per_token
             if text and not params.do_lower_case and sum(map(len, text)) <= most_chars:
                 return text, 0
+            if params.truncate_prompt_tokens is None and sum(map(len, text)) > most_chars:
+                raise past_the_context(params.max_total_tokens)  # Before it is copied twice more.
             text = "".join(text)
         whole = params.apply_pre_tokenization(self._stock, {"prompt": text})["prompt"]
         pieces = [whole[at : at + _PIECE_CHARS] for at in range(0, len(whole), _PIECE_CHARS)]
@@ -116,9 +106,3 @@ class FastTokenizer:
             if isinstance(error, Exception):
                 raise
             raise RuntimeError("fastokens panicked") from error  # A panic is no `Exception`.
-
-    def _count(self, text: str) -> int:
-        try:
-            return len(self._encode_natively(text)) // 4
-        except ValueError:
-            return len(self._stock.encode(text, add_special_tokens=False))

@@ -11,8 +11,10 @@ from .....core.limits import check_counts
 from .....core.requests import Json, Payload, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from .....core.weigh import weigh
+from ....upstream.endless import without_context_limit
 from ....upstream.forms import Message
 from ....upstream.settled_call import Settled, Settler, with_stand_in
+from ...counting import bound_of_the_count
 from ...parsed import Parsed
 from ...run import Run
 from .known_tools import STAND_IN_TOOLS, KnownTools, may_be_shared
@@ -29,6 +31,7 @@ _Entry = tuple[tuple[Settled, Payload], int]
 class KnownSettings:
     def __init__(self, stock: ServingRender, settings: RenderSettings) -> None:
         self._settler, self._limits = Settler(stock), settings.limits
+        self._settler_of_counts = Settler(without_context_limit(stock))
         parser = stock.online_renderer.parser
         keeps_a_parser = bool(parser and parser.reasoning_parser_cls)
         self._entry_bytes = _ENTRY_BYTES + _REASONING_PARSER_BYTES * keeps_a_parser
@@ -54,7 +57,8 @@ class KnownSettings:
         run: Run,
     ) -> tuple[Settled, Payload]:
         parsed, tools_weight = self._validate(request, split, validate, run)
-        settled = await self._settler.settle(request.api, parsed.body, last)
+        settler = self._settler if bound_of_the_count() is None else self._settler_of_counts
+        settled = await settler.settle(request.api, parsed.body, last)
         settings_weight = _MOST_GROWTH_WHEN_PARSED * len(split.settings)
         size = self._entry_bytes + len(split.tools) + tools_weight + settings_weight
         settled.weight = tools_weight // _COPIES_OF_TOOLS + settings_weight

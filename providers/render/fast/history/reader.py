@@ -24,6 +24,7 @@ from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
 from ....upstream.forms import Message, forms_for
+from ...counting import bound_of_the_count
 from ...memory.plain_data import exact_bytes
 from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
@@ -89,7 +90,8 @@ class HistoryReader:
         if self._tokenizer_reads_urls and (read.may_wait or request.attachments):
             raise StepAside("download")
         split = read.split
-        key = request.api, request.model, request.payload, read.settings_key, split.tools
+        options = request.api, request.model, request.payload, bound_of_the_count() is None
+        key = options, read.settings_key, split.tools
         with read.trail:
             settled, payload = self._settings.find(key, run) or await self._settings.learn(
                 key, request, split, read.messages[-1], partial(validate, request), run

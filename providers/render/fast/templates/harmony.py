@@ -1,6 +1,7 @@
 """gpt-oss's Harmony encoder, run on one message at a time."""
 
 from datetime import date
+from math import inf
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from ....upstream.conversation import Conversation
 from ....upstream.forms import Message
 from ....upstream.harmony import HarmonyCalls
 from ....upstream.paused_call import PromptSpec
+from ...long_text import PromptEncoder
 from ...memory.memo import Memo
 from ...parsed import Parsed
 from ...run import Run
@@ -33,6 +35,7 @@ class HarmonyTemplate:
     def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed, run: Run) -> Json:
         calls, memo = self._calls, Memo(parsed.trail, self)
         request = spec.inputs[0]
+        texts = PromptEncoder(calls.encode_text, calls.context(spec), run.media)
         first, rest = calls.opening(spec, parsed.messages)
 
         def build_preamble(_: object) -> tuple[tuple[str, list[Any], Any], int]:
@@ -45,11 +48,15 @@ class HarmonyTemplate:
             ids = calls.encode(preamble)
             return ids, len(ids)
 
+        def encode_one(message: Any) -> _Encoded:
+            is_analysis, is_final_answer = calls.channel_of(message)
+            # Reasoning may yet be dropped, so it does not count towards the context.
+            own = PromptEncoder(calls.encode_text, inf, run.media) if is_analysis else texts
+            ids = calls.encode_one(message, request.cache_salt, own.encode)
+            return _Encoded(ids, is_analysis, is_final_answer)
+
         def encode(key: tuple[Message, Any]) -> tuple[list[_Encoded], int]:
-            made = [
-                _Encoded(calls.encode_one(one, request.cache_salt), *calls.channel_of(one))
-                for one in calls.convert(spec, *key)
-            ]
+            made = list(map(encode_one, calls.convert(spec, *key)))
             return made, sum(len(one.ids) + _PART_BYTES for one in made)
 
         # The preamble holds the date and the tools. Other settings may give the same one.

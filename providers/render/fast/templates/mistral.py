@@ -6,13 +6,14 @@ from typing import Any
 
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from .....core.packed_ids import PackedIds, pack
+from .....core.packed_ids import PackedIds
 from .....core.requests import Json
 from .....core.weigh import weigh
 from ....upstream.conversation import Conversation
 from ....upstream.forms import Message
 from ....upstream.mistral import MistralCalls
 from ....upstream.paused_call import PromptSpec
+from ...long_text import PromptEncoder, context_of
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed
@@ -35,7 +36,8 @@ class MistralTemplate:
             return converted, max(weigh(message.value, converted) - message.weight, 0)
 
         request = calls.request(params, parsed.messages[-1].fresh())
-        steps = _RememberedSteps(calls, memo, params.chat_template_kwargs.get("tools"))
+        texts = PromptEncoder(calls.tokenize, context_of(spec.tokenize_params), run.media)
+        steps = _RememberedSteps(texts, memo, params.chat_template_kwargs.get("tools"))
         ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
         memo.keep()
         run.report.caches.append(("template", *memo.hits_and_misses()))
@@ -48,8 +50,8 @@ class _RememberedSteps:
     A value whose key holds an object's ID also holds the object, so that no other gets that ID.
     """
 
-    def __init__(self, calls: MistralCalls, memo: Memo, tools: object) -> None:
-        self._calls, self._memo, self._tools = calls, memo, tools
+    def __init__(self, texts: PromptEncoder, memo: Memo, tools: object) -> None:
+        self._texts, self._memo, self._tools = texts, memo, tools
         self._chunks: list[bytes] = []
 
     def expand(self, ids: list[int]) -> bytes:
@@ -58,7 +60,7 @@ class _RememberedSteps:
 
     def text(self, text: str) -> list[int]:
         def tokenize(_: str) -> tuple[bytes, int]:
-            ids = pack(self._calls.tokenize(text))
+            ids = self._texts.encode(text)
             return ids, len(ids) + getsizeof(text)
 
         return self._stand_in(self._memo.one(text, tokenize))

@@ -20,7 +20,7 @@ def add_short_cuts(sandbox: Any) -> None:
     """Each gives what the sandbox would, which takes ten times as long to find that it is safe."""
     environment: Environment = sandbox
     checked_getattr, checked_call = sandbox.getattr, sandbox.call
-    undefined, namespace = environment.undefined, environment.globals["namespace"]
+    undefined, namespace = environment.undefined, sandbox.globals["namespace"]
 
     def get(owner: Any, name: str) -> Any:
         kind = type(owner)
