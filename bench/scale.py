@@ -88,16 +88,16 @@ def counts() -> None:
         ("Harmony's", "gpt-oss", 50, ()),
         ("Stock, with `--no-fast-paths`", "qwen2.5", 10, ("--no-fast-paths",)),
     ):
-        body = json.dumps(chat(long_text(megabytes * 1_000_000))).encode()
         with Sidecar(folder(model), *python_flags(model), *flags) as sidecar:
             row: list[object] = [tokenizer, megabytes]
-            for options in (hashes, {}):
+            for options, size in (({}, megabytes), (hashes, min(megabytes, 30))):
+                body = json.dumps(chat(long_text(size * 1_000_000))).encode()
                 peak_mb, start = _watch_peak(sidecar), time.perf_counter()
                 with pytest.raises(CallError, match="Block hashes") if options else nullcontext():
                     sidecar.client.chat(body, omit_token_ids=True, **options)
-                row[2:2] = time.perf_counter() - start, peak_mb()
+                row += time.perf_counter() - start, peak_mb()
             rows.append(row)
-    table(["Tokenizer", "MB", "Count, s", "Peak MB", "Refusal of its hashes, s", "Peak MB"], rows)
+    table(["Tokenizer", "MB", "Count, s", "Peak MB", "Refusal of hashes, s", "Peak MB"], rows)
 
 
 def word_cache(sidecar: Sidecar) -> None:

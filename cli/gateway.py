@@ -1,4 +1,4 @@
-"""`tokenside gateway`: the OpenAI-compatible front."""
+"""`tokenside gateway`: the front for OpenAI's and Anthropic's clients."""
 
 import argparse
 from typing import TYPE_CHECKING, Any
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from ..gateway.service import Gateway
     from ..serving.server import Server
 
-SUMMARY = "run the OpenAI-compatible front"
+SUMMARY = "run the front for OpenAI's and Anthropic's clients"
 USAGE = "--render ADDRESS --generate ADDRESS [flags]"
 DESCRIPTION = """\
-Serves /v1/chat/completions, /v1/completions and /v1/models from a sidecar and a generation service.
+Serves OpenAI's and Anthropic's APIs, as `vllm serve` does, from a sidecar and a generation service.
 For several replicas, give a DNS name that has all their addresses: dns:///NAME:PORT.
 Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
 
@@ -50,16 +50,16 @@ def build(
 ) -> "tuple[Server, Gateway]":
     """Call inside the event loop. `how` goes to both clients."""
     from ..client import AsyncGenerationClient, AsyncRenderClient
-    from ..gateway.backends import Backends
+    from ..gateway.backends import Replicas
     from ..gateway.service import Gateway
     from ..serving.server import Server
 
     server = Server("tokenside-gateway", server_settings(args))
     # No deadline for an answer: it lasts for as long as the client stays.
-    generation = AsyncGenerationClient(generate, timeout=24 * 3600, **how)
-    backends = Backends(AsyncRenderClient(render, **how), generation)
+    engines = Replicas("generation", AsyncGenerationClient, generate, timeout=24 * 3600, **how)
+    sidecars = Replicas("render", AsyncRenderClient, render, **how)
     payload, most_choices = args.media_payload or "source", args.max_choices or MAX_CHOICES
-    return server, Gateway(server, backends, payload, most_choices)
+    return server, Gateway(server, sidecars, engines, payload, most_choices)
 
 
 def run(args: argparse.Namespace, _: list[str]) -> int:

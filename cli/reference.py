@@ -9,14 +9,10 @@ from http.client import HTTPException
 from typing import Any
 
 from ..core.errors import FatalError, shorten
+from ..core.routes import API_OF_PATH
 from .saved import Saved
 
-_ROUTES = {
-    "chat": "/v1/chat/completions",
-    "completion": "/v1/completions",
-    "messages": "/v1/messages",
-    "responses": "/v1/responses",
-}
+_ROUTES = {api: path for path, api in API_OF_PATH.items()}
 # vLLM's /tokenize has no such fields, so it would count a request that sets them differently.
 _BEYOND_TOKENIZE = ("truncate_prompt_tokens", "documents", "suffix")
 

@@ -65,7 +65,7 @@ class _Together:
                 for child in self._children.values():
                     if child.process.poll() is not None:
                         raise child.failure()
-                if await _has_given_up(_probes_of("generate", self._folder)):
+                if (await _ask("generate", self._folder, "/live"))[0] == 503:
                     raise FatalError("the engine has died. The log above has what is known of why")
             task.result()
         finally:
@@ -84,6 +84,9 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
         for command, own in (("serve", sidecar), ("generate", engine)):
             addresses.append(f"unix:{folder}/{command}.sock")
             flags = [*vllm_args, *own, "--grpc", addresses[-1], "--http", "off"]
+            flags += ["--access-log"] * listeners.access_log
+            if listeners.otlp_traces_endpoint:
+                flags += "--otlp-traces-endpoint", listeners.otlp_traces_endpoint
             flags += ["--admin", f"unix:{_probes_of(command, folder)}"]
             children[command] = Child([command, *flags], partial(_show, command))
             stack.callback(children[command].stop)
@@ -92,6 +95,7 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
 
         async def serve() -> None:
             server, front = gateway.build(args, *addresses)
+            server.http.with_other_metrics = partial(_with_childrens_metrics, folder)
 
             def greet() -> None:
                 key = " -H 'Authorization: Bearer KEY'" if listeners.api_key else ""
@@ -107,14 +111,25 @@ def _probes_of(command: str, folder: str) -> str:
     return f"{folder}/{command}-probes.sock"
 
 
-async def _has_given_up(probes: str) -> bool:
+async def _ask(command: str, folder: str, path: str) -> tuple[int, bytes]:
+    """A child's status and reply, or 0 if it does not answer."""
     import aiohttp
 
-    async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(probes)) as session:
+    connector = aiohttp.UnixConnector(_probes_of(command, folder))
+    async with aiohttp.ClientSession(connector=connector) as session:
         with suppress(aiohttp.ClientError, TimeoutError):
-            async with asyncio.timeout(2), session.get("http://child/live") as reply:
-                return reply.status == 503
-    return False
+            async with asyncio.timeout(2), session.get(f"http://child{path}") as reply:
+                return reply.status, await reply.read()
+    return 0, b""
+
+
+async def _with_childrens_metrics(folder: str, own: bytes) -> bytes:
+    from .child_metrics import merged
+
+    sidecar, generation = await asyncio.gather(
+        _ask("serve", folder, "/metrics"), _ask("generate", folder, "/metrics")
+    )
+    return await asyncio.to_thread(merged, own, {"render": sidecar[1], "generate": generation[1]})
 
 
 def _show(command: str, record: Json) -> None:

@@ -1,5 +1,6 @@
 """What all the clients share: the channel, the key, and one kind of error."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, cast
@@ -7,12 +8,19 @@ from typing import Any, Self, cast
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
+from .replicas import is_a_pool, name_of
+
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # One image's tensors can be 48 MB.
     ("grpc.lb_policy_name", "round_robin"),  # Over all the addresses of a DNS name.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),  # By default, 30 s would hide new replicas.
 ]
+_ONLY_HEALTHY = (
+    "grpc.service_config",
+    '{"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}',
+)
 
 
 class CallError(Exception):
@@ -28,7 +36,8 @@ class CallError(Exception):
                 for detail in status_pb2.Status.FromString(value).details:
                     detail.Unpack(info)
         self.reason: str = info.reason
-        self.field: str = info.metadata.get("field", "")
+        self.metadata = dict(info.metadata)
+        self.field: str = self.metadata.get("field", "")
         super().__init__(f"{self.code.name}: {self.message}")
 
 
@@ -42,6 +51,8 @@ def call_errors() -> Iterator[None]:
 
 class _Settings:
     default_timeout: float = 60
+    _library: Any
+    _stub_class: Any
 
     def __init__(
         self,
@@ -51,8 +62,13 @@ class _Settings:
         credentials: grpc.ChannelCredentials | None = None,
         timeout: float | None = None,
         metadata: Mapping[str, str] | None = None,
+        check_health: bool | None = None,
     ) -> None:
-        """`address` is HOST:PORT or unix:PATH, and `timeout` is in seconds, for each call."""
+        """`address` is HOST:PORT, unix:PATH, or dns:///NAME:PORT for replicas.
+
+        `timeout` is in seconds, for each call. With `check_health`, which is the default for
+        replicas, calls go only to those that report themselves healthy.
+        """
         headers = {
             **(metadata or {}),
             **({"authorization": f"Bearer {api_key}"} if api_key else {}),
@@ -61,19 +77,30 @@ class _Settings:
             "timeout": timeout or self.default_timeout,
             "metadata": tuple(headers.items()),
         }
-        self._open(address, credentials)
+        self._address, self._credentials = address, credentials
+        checks_health = is_a_pool(address) if check_health is None else check_health
+        self.channel = self._connect(address, [_ONLY_HEALTHY] if checks_health else [])
+        self._stub = self._stub_class(self.channel)
 
-    def _open(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        raise NotImplementedError
+    def with_metadata(self, metadata: Mapping[str, str]) -> Self:
+        """A client on the same channel, whose calls also carry these headers."""
+        client = copy.copy(self)
+        client._how = self._how | {"metadata": (*self._how["metadata"], *metadata.items())}
+        return client
+
+    def _connect(self, address: str, more_options: list[tuple[str, str]]) -> Any:
+        options = [*_OPTIONS, *more_options]
+        if self._credentials:
+            return self._library.secure_channel(address, self._credentials, options)
+        return self._library.insecure_channel(address, options)
+
+    def _connect_to_replica(self, replica: str) -> Any:
+        return self._connect(replica, [("grpc.default_authority", name_of(self._address))])
 
 
 class Blocking(_Settings):
-    def _open(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        self.channel = (
-            grpc.secure_channel(address, credentials, _OPTIONS)
-            if credentials
-            else grpc.insecure_channel(address, _OPTIONS)
-        )
+    _library = grpc
+    channel: grpc.Channel
 
     def close(self) -> None:
         self.channel.close()
@@ -86,12 +113,8 @@ class Blocking(_Settings):
 
 
 class Async(_Settings):
-    def _open(self, address: str, credentials: grpc.ChannelCredentials | None) -> None:
-        self.channel = (
-            grpc.aio.secure_channel(address, credentials, _OPTIONS)
-            if credentials
-            else grpc.aio.insecure_channel(address, _OPTIONS)
-        )
+    _library = grpc.aio
+    channel: grpc.aio.Channel
 
     async def close(self) -> None:
         await self.channel.close()

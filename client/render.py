@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
 from typing import Any
 
 from tokenside.v1 import render_pb2 as pb
@@ -21,9 +20,7 @@ Body = Mapping[str, Any] | bytes
 class RenderClient(Blocking):
     """`options` are the fields of `RenderOptions`, such as `return_text=True`."""
 
-    @cached_property
-    def _stub(self) -> RenderServiceStub:
-        return RenderServiceStub(self.channel)
+    _stub_class = RenderServiceStub
 
     def chat(self, request: Body | Chat, **options: Any) -> RenderedPrompt:
         with call_errors():
@@ -65,13 +62,17 @@ class RenderClient(Blocking):
         with call_errors():
             return self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), **self._how)
 
+    def call_route(self, path: str, body: Body = b"") -> bytes:
+        """The JSON that one of the sidecar's HTTP routes would answer."""
+        request = pb.CallRouteRequest(path=path, body_json=_json(body))
+        with call_errors():
+            return self._stub.CallRoute(request, **self._how).body_json
+
 
 class AsyncRenderClient(Async):
     """`RenderClient` for asyncio."""
 
-    @cached_property
-    def _stub(self) -> Any:
-        return RenderServiceStub(self.channel)
+    _stub_class = RenderServiceStub
 
     async def chat(self, request: Body | Chat, **options: Any) -> RenderedPrompt:
         with call_errors():
@@ -117,6 +118,11 @@ class AsyncRenderClient(Async):
     async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
         with call_errors():
             return await self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), **self._how)
+
+    async def call_route(self, path: str, body: Body = b"") -> bytes:
+        request = pb.CallRouteRequest(path=path, body_json=_json(body))
+        with call_errors():
+            return (await self._stub.CallRoute(request, **self._how)).body_json
 
 
 def _chat(request: Body | Chat, options: dict[str, Any]) -> pb.RenderChatRequest:

@@ -10,6 +10,7 @@ import msgspec
 Json = dict[str, Any]
 HASH_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 Api = Literal["chat", "completion", "messages", "responses"]
+DecodingRoute = Literal["detokenize", "derender_chat", "derender_completion", "tokenizer_info"]
 Payload = Literal["none", "metadata", "tensors", "source"]
 
 
@@ -88,3 +89,10 @@ class RenderRequest(msgspec.Struct):
     want_ids_as_json: bool = False
     block_hashing: BlockHashing | None = None
     request_id: str | None = None
+    only_tokens: bool = False
+    """The body is that of `/tokenize`, or of `/v1/messages/count_tokens`."""
+
+    @property
+    def form(self) -> str:
+        """Requests of one form validate their messages alike."""
+        return "tokenize" if self.only_tokens and self.api == "chat" else self.api

@@ -66,6 +66,8 @@ class Rendered(msgspec.Struct):
     block_hashes: Digests | None = None
     ids_as_json: bytes | None = None
     """If that was asked for."""
+    token_strings: list[str] | None = None
+    """Likewise."""
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):

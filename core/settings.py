@@ -120,5 +120,6 @@ class GenerationSettings:
     max_choices: int = MAX_CHOICES
     max_decoded_pixels: int = Limits().max_decoded_pixels
     idle_unload: float = 0
+    otlp_traces_endpoint: str | None = None
     chunking: Chunking = field(default_factory=Chunking)
     logs: LogSettings = LogSettings()

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible front: renders each request, then generates. It imports no vLLM."""
+"""The front for HTTP clients: has each request rendered, then answered. It imports no vLLM."""

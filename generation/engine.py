@@ -36,6 +36,8 @@ class Engine:
         self._settings, self._step = settings, ""
         self.llm: Any = None
         """vLLM's `AsyncLLM`, while it is loaded."""
+        self.api_servers: Any = None
+        """Those on `llm`."""
         self.failed = self._has_started = False
         self._users, self._last_used = 0, 0.0
         self._changing = asyncio.Lock()
@@ -95,7 +97,7 @@ class Engine:
                 "torch finds no GPU, and --require-gpu is set. Does the pod ask for "
                 "nvidia.com/gpu, and are the driver's libraries on LD_LIBRARY_PATH?"
             )
-        from ..providers.engine import answer  # noqa: F401  (not on the event loop, later)
+        from ..providers.engine import answer, exchange  # noqa: F401  (not on the event loop, later)
         from ..providers.engine.model import EngineModel
 
         model = EngineModel(self._settings, on_fall_back, self._begin)
@@ -127,18 +129,21 @@ class Engine:
             self._begin("trying the engine")
             for adapter in self.model.serving.models.lora_requests.values():
                 await llm.add_lora(adapter)
-            trial = Answer(self.model, GenerationRequest([0, 1], {"max_tokens": 2}))
+            trial = Answer(
+                self.model, GenerationRequest([0, 1], {"max_tokens": 2}), {"x-request-id": "trial"}
+            )
             await trial.prepare()
             async with aclosing(trial.stream(llm)) as chunks:
                 async for _ in chunks:
                     pass
+            self.api_servers = await self.model.api_servers(llm)
         except BaseException:
             llm.shutdown()
             raise
         self.llm, self._last_used = llm, monotonic()
 
     async def _unload(self) -> None:
-        llm, self.llm = self.llm, None
+        llm, self.llm, self.api_servers = self.llm, None, None
         if llm:
             await _in_thread(llm.shutdown)
             await _in_thread(_end_children)  # vLLM kills a slow one, and leaves it a zombie.

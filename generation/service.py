@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import asdict
-from functools import partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -14,6 +13,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from tokenside.v1 import generation_pb2 as pb
 
 from ..core.errors import Reason, RequestError
+from ..core.generation import Usage
 from ..core.settings import GenerationSettings, ServerSettings
 from ..serving.calls import SECONDS_BUCKETS, Call
 from ..serving.messages import parse
@@ -21,12 +21,16 @@ from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
 from . import wire
 from .engine import Engine
+from .open_calls import OpenCalls
 
 if TYPE_CHECKING:
     from ..providers.engine.answer import Answer
+    from ..providers.engine.exchange import Exchange
 
 log = logging.getLogger(__name__)
-_OPEN = Gauge("tokenside_open_generations", "Generate calls that are open")
+Send = Callable[[bytes], Awaitable[None]]
+
+_OPEN = Gauge("tokenside_open_generations", "Generate and Respond calls that are open")
 _TOKENS = Counter("tokenside_generation_tokens", "Tokens of finished calls", ["kind"])
 _FIRST_TOKEN = Histogram(
     "tokenside_first_token_seconds", "Time to the first token", buckets=SECONDS_BUCKETS
@@ -37,13 +41,14 @@ class Generation:
     def __init__(self, server: Server, settings: GenerationSettings) -> None:
         self._server, self._settings = server, settings
         self._engine = Engine(settings)
-        self._open: dict[str, Answer] = {}
-        self._choices: dict[str, int] = {}
+        self._open = OpenCalls(settings)
+        self._answers: dict[str, Answer] = {}
         _OPEN.set_function(self._open.__len__)
         server.grpc.add_service(
             pb.DESCRIPTOR.services_by_name["GenerationService"],
             {
                 "Generate": server.grpc.stream("Generate", self._generate),
+                "Respond": server.grpc.stream("Respond", self._respond),
                 "Abort": server.grpc.unary("Abort", self._abort),
                 "GetModelInfo": server.grpc.unary("GetModelInfo", self._info),
             },
@@ -61,45 +66,56 @@ class Generation:
     async def stop(self) -> None:
         await self._engine.stop()
 
-    async def _generate(
-        self, call: Call, body: bytes, send: Callable[[bytes], Awaitable[None]]
-    ) -> None:
+    async def _generate(self, call: Call, body: bytes, send: Send) -> None:
         from ..providers.engine.answer import Answer
 
-        if len(self._open) >= self._settings.max_concurrency:
-            message = f"{len(self._open)} calls are open (--max-concurrency). Retry later."
-            raise RequestError(message, None, Reason.OVERLOADED)
         model, asked = self._engine.model, parse(pb.GenerateRequest, body)
         request_id = asked.request_id or secrets.token_hex(8)
-        if request_id in self._open:
+        if request_id in self._answers:
             raise RequestError("That request_id is in use.", "request_id", Reason.DUPLICATE_ID)
-        request = wire.read_request(asked, model.info.fingerprint, self._settings.chunking)
-        answer = self._open[request_id] = Answer(model, request)
-        try:
-            await answer.prepare(partial(self._reserve_choices, request_id))
-            async with self._engine.use() as llm, aclosing(answer.stream(llm)) as chunks:
-                async for deltas, last in chunks:
-                    choices = map(wire.as_choice, deltas)
-                    reply = pb.GenerateResponse(request_id=request_id, choices=choices)
-                    if last:
-                        _finish(reply, answer, call)
-                    await send(reply.SerializeToString())
-        finally:
-            del self._open[request_id]
-            self._choices.pop(request_id, None)
+        with self._open.one_more() as reserve_choices:
+            request = wire.read_request(asked, model.info.fingerprint, self._settings.chunking)
+            answer = Answer(model, request, self._server.onward_headers(call))
+            self._answers[request_id] = answer
+            try:
+                await answer.prepare(reserve_choices)
+                async with self._engine.use() as llm, aclosing(answer.stream(llm)) as chunks:
+                    async for deltas, last in chunks:
+                        choices = map(wire.as_choice, deltas)
+                        reply = pb.GenerateResponse(request_id=request_id, choices=choices)
+                        if last:
+                            reply.usage.CopyFrom(pb.Usage(**asdict(answer.usage)))
+                            reply.time_to_first_token_seconds = answer.first_token_at - call.start
+                            _count(call, answer.usage, answer.first_token_at)
+                        await send(reply.SerializeToString())
+            finally:
+                del self._answers[request_id]
 
-    def _reserve_choices(self, request_id: str, count: int) -> None:
-        """Each one that begins holds the server up for a quarter of a millisecond."""
-        if (
-            self._choices
-            and (total := sum(self._choices.values())) + count > self._settings.max_choices
-        ):
-            message = f"{total} choices are being generated (--max-choices). Retry later."
-            raise RequestError(message, None, Reason.OVERLOADED)
-        self._choices[request_id] = count
+    async def _respond(self, call: Call, body: bytes, send: Send) -> None:
+        with self._open.one_more() as reserve_choices:
+            exchange, headers = self._exchange(call, parse(pb.RespondRequest, body))
+            await exchange.prepare()
+            async with self._engine.use() as llm:
+                reply = exchange.reply(llm, self._engine.api_servers, headers, reserve_choices)
+                async with aclosing(reply):
+                    is_first = True
+                    async for piece in reply:
+                        own_headers = exchange.reply_headers if is_first else None
+                        message = pb.RespondResponse(body=piece, headers=own_headers)
+                        await send(message.SerializeToString())
+                        is_first = False
+            _count(call, exchange.engine.usage, exchange.engine.first_token_at)
+
+    def _exchange(self, call: Call, asked: pb.RespondRequest) -> tuple["Exchange", dict[str, str]]:
+        from ..providers.engine.exchange import Exchange
+
+        model, onward = self._engine.model, self._server.onward_headers(call)
+        api, body, headers = wire.read_client_request(asked, onward)
+        prompts = wire.read_prompts(asked, model.info.fingerprint, self._settings.chunking)
+        return Exchange(model, api, body, prompts), headers
 
     async def _abort(self, _call: Call, body: bytes) -> bytes:
-        if (answer := self._open.get(parse(pb.AbortRequest, body).request_id)) is None:
+        if (answer := self._answers.get(parse(pb.AbortRequest, body).request_id)) is None:
             raise RequestError("No open call has that request_id.", "request_id", Reason.UNKNOWN_ID)
         await answer.abort()
         return b""
@@ -116,14 +132,11 @@ class Generation:
         return models_response(model_info(self._engine.model.info))
 
 
-def _finish(reply: pb.GenerateResponse, answer: "Answer", call: Call) -> None:
-    usage = asdict(answer.usage)
-    reply.usage.CopyFrom(pb.Usage(**usage))
-    reply.time_to_first_token_seconds = answer.first_token_at - call.start
-    _FIRST_TOKEN.observe(reply.time_to_first_token_seconds)
-    for kind, count in usage.items():
+def _count(call: Call, usage: Usage, first_token_at: float) -> None:
+    _FIRST_TOKEN.observe(max(first_token_at - call.start, 0))
+    for kind, count in (counts := asdict(usage)).items():
         _TOKENS.labels(kind.removesuffix("_tokens")).inc(count)
-    call.facts.update(usage)
+    call.facts.update(counts)
 
 
 async def serve(listeners: ServerSettings, settings: GenerationSettings) -> None:

@@ -1,6 +1,7 @@
-"""Reads and checks a `GenerateRequest`, and writes the replies."""
+"""Reads and checks the generation service's requests, and writes `Generate`'s replies."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import msgspec
@@ -11,8 +12,9 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from ..core.errors import Reason, RequestError
 from ..core.generation import Chunking, Delta, GenerationRequest, ImageInput
 from ..core.json_text import check_is_text, read_object
-from ..core.requests import Json
+from ..core.requests import Api, Json
 from ..core.results import Fingerprint
+from ..core.routes import API_OF_PATH
 from ..core.settings import Limits
 
 _FIXES = {
@@ -73,6 +75,32 @@ def read_request(
         chunking=_chunking(message.chunking, chunking),
         whole=message.whole,
     )
+
+
+def read_prompts(
+    message: pb.RespondRequest, own: Fingerprint, chunking: Chunking
+) -> list[GenerationRequest]:
+    count = len(message.prompts)
+    if not count or (count > 1 and API_OF_PATH[message.path] != "completion"):
+        raise RequestError(f"{message.path} cannot have {count} prompts.", "prompts")
+    return [read_request(pb.GenerateRequest(prompt=one), own, chunking) for one in message.prompts]
+
+
+def read_client_request(
+    message: pb.RespondRequest, onward: Mapping[str, str]
+) -> tuple[Api, Json, dict[str, str]]:
+    """Its API, body and headers. It gets the call's ID and trace, from `onward`."""
+    if (api := API_OF_PATH.get(message.path)) is None:
+        raise RequestError(f"path must be one of {', '.join(API_OF_PATH)}.", "path")
+    body = read_object(message.body_json, "body", Limits())
+    headers = {name.lower(): value for name, value in message.headers.items()}
+    trace = dict(onward)
+    call_id = trace.pop("x-request-id")
+    if api == "responses":  # vLLM reads no header there.
+        body.setdefault("request_id", f"resp_{call_id}")
+    elif api == "messages" or "request_id" not in body:
+        headers.setdefault("x-request-id", call_id)
+    return api, body, headers | trace
 
 
 def as_choice(delta: Delta) -> pb.Choice:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cache
 from time import monotonic
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from prometheus_client import Counter, Gauge, Histogram
@@ -29,6 +29,7 @@ T = TypeVar("T")
 SECONDS_BUCKETS = (5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _HELD_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests and replies that are held")
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
+_PLAIN_HEADER = re.compile(r"[ -~]{1,512}")
 
 
 class Call(msgspec.Struct):
@@ -44,6 +45,15 @@ class Call(msgspec.Struct):
     model: str = ""
     facts: dict[str, str | int | float] = {}
     """Goes into the log line and the span, so never a prompt's text."""
+    span: Any = None
+    """Set once it has been begun for other servers to continue."""
+    late_error: RequestError | None = None
+    """One that the client was told of inside a reply that had begun."""
+
+    def adopt_id(self, given: object) -> None:
+        """Takes an ID from the request's body, unless a header gave one."""
+        if self.given_id is None and type(given) is str and _PLAIN_ID.fullmatch(given):
+            self.id = given
 
 
 class Calls:
@@ -68,11 +78,20 @@ class Calls:
 
     def admit(self, call: Call) -> None:
         if self._settings.api_key:
-            check_api_key(self._settings.api_key, call.headers.get("authorization", ""))
+            check_api_key(self._settings.api_key, call.headers)
         if not self.ready:
             raise RequestError(
                 "The server is still starting. Wait for its health check.", None, Reason.NOT_READY
             )
+
+    def onward_headers(self, call: Call) -> dict[str, str]:
+        """With these, what the call asks of others has its ID and is a part of its trace."""
+        if self.traces:
+            call.span = call.span or self.traces.begin(*_beginning_of(call))
+            return {"x-request-id": call.id, **self.traces.headers_within(call.span)}
+        given = {name: call.headers.get(name, "") for name in ("traceparent", "tracestate")}
+        trace = {name: value for name, value in given.items() if _PLAIN_HEADER.fullmatch(value)}
+        return {"x-request-id": call.id, **trace}
 
     async def unless_stalled(
         self, moving: Awaitable[T], patience: Patience, size: int | None = 0
@@ -117,7 +136,8 @@ class Calls:
             if self._by_model:
                 facts["model"] = call.model
             if self.traces:
-                self.traces.record(call.method, call.headers, seconds, facts, code != "OK")
+                span = call.span or self.traces.begin(*_beginning_of(call))
+                self.traces.end(span, facts, code != "OK")
             if self._settings.access_log:
                 log.info(call.method, extra={"fields": facts | {"ms": round(seconds * 1e3, 2)}})
 
@@ -125,6 +145,10 @@ class Calls:
         count, histogram = self._series(method, code, model)
         count.inc()
         histogram.observe(seconds)
+
+
+def _beginning_of(call: Call) -> tuple[str, Mapping[str, str], float]:
+    return call.method, call.headers, monotonic() - call.start
 
 
 def _call_series(by_model: bool) -> Callable[[str, str, str], tuple[Counter, Histogram]]:

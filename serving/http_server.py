@@ -14,7 +14,7 @@ from ..core.errors import Reason, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
 from .counting import current_metrics
-from .errors import error_response
+from .errors import ErrorShape, error_json, error_response
 from .http_bodies import HttpBodies
 from .memory import MemoryGauge
 from .stalls import Patience
@@ -33,6 +33,7 @@ class HttpServer:
         self.alive = True
         self.closing = False
         """Whether to ask clients to reconnect, and so to find another replica."""
+        self.with_other_metrics: Callable[[bytes], Awaitable[bytes]] | None = None
         self._settings, self._calls = settings, calls
         self._bodies = HttpBodies(settings, calls)
         self._memory = MemoryGauge()
@@ -41,12 +42,14 @@ class HttpServer:
         self._runners: list[web.AppRunner] = []
         self._first_seen = WeakKeyDictionary[asyncio.Task[None], float]()
 
-    def add_route(self, method: str, path: str, handle: Route) -> None:
+    def add_route(
+        self, method: str, path: str, handle: Route, errors: ErrorShape = error_json
+    ) -> None:
         async def serve(request: web.Request) -> web.StreamResponse:
             call = self._calls.begin(path, request.headers)
             self._open += 1
             try:
-                return await self._answer(call, request, handle)
+                return await self._answer(call, request, handle, errors)
             finally:
                 self._open -= 1
                 call.holding.resize(0)
@@ -62,6 +65,8 @@ class HttpServer:
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None, admin: bool) -> None:
         routes = [
             web.get("/health", self._health),
+            web.get("/ping", self._health),  # SageMaker's name for it, which vLLM has too.
+            web.post("/ping", self._health),
             web.get("/live", self._live),
             web.get("/metrics", self._metrics),
             *(() if admin else self._routes),
@@ -101,20 +106,28 @@ class HttpServer:
         for runner in self._runners:
             await runner.cleanup()
 
-    async def _answer(self, call: Call, request: web.Request, handle: Route) -> web.StreamResponse:
+    async def _answer(
+        self, call: Call, request: web.Request, handle: Route, errors: ErrorShape
+    ) -> web.StreamResponse:
         calls = self._calls
         try:
             calls.admit(call)
             response = await handle(call, request)
             if isinstance(response, web.Response):
                 call.holding.resize(response.content_length or 0, is_reply=True)
+        except ConnectionResetError:
+            calls.end(call, "CANCELLED")
+            return _hang_up(request)
         except BaseException as error:
-            response = error_response(calls.fail(call, error))
+            response = error_response(calls.fail(call, error), errors)
             call.holding.resize(0)
             if request.writer.output_size:  # A stream has begun, and its client does not read.
                 return _hang_up(request)
         else:
-            calls.end(call)
+            if call.late_error:
+                calls.fail(call, call.late_error)
+            else:
+                calls.end(call)
         if not isinstance(response, web.Response):
             return response
         response.headers["X-Request-Id"] = call.id
@@ -139,7 +152,10 @@ class HttpServer:
     async def _metrics(self, _: web.Request) -> web.Response:
         self._memory.refresh_soon()
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=current_metrics(), headers=headers)
+        text = current_metrics()
+        if self.with_other_metrics:
+            text = await self.with_other_metrics(text)
+        return web.Response(body=text, headers=headers)
 
 
 def _hang_up(request: web.Request) -> web.Response:

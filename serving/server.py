@@ -40,6 +40,7 @@ class Server:
         self._calls = Calls(name, settings, by_model)
         self.grpc = GrpcServer(settings, self._calls)
         self.http = HttpServer(settings, self._calls)
+        self.onward_headers = self._calls.onward_headers
         self.curl_target = ""
         self._signals = asyncio.Queue[int]()
 

@@ -4,11 +4,11 @@ import os
 import time
 from collections.abc import Mapping
 
-from opentelemetry.propagate import extract
+from opentelemetry.propagate import extract, inject
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 
 class Traces:
@@ -18,26 +18,22 @@ class Traces:
         self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("tokenside")
 
-    def record(
-        self,
-        name: str,
-        headers: Mapping[str, str],
-        seconds: float,
-        attributes: Mapping[str, str | int | float],
-        failed: bool,
-    ) -> None:
-        """Records a call that has just ended."""
-        end = time.time_ns()
-        span = self._tracer.start_span(
-            name,
-            context=extract(headers),
-            kind=SpanKind.SERVER,
-            attributes={f"tokenside.{key}": value for key, value in attributes.items()},
-            start_time=end - int(seconds * 1e9),
-        )
+    def begin(self, name: str, headers: Mapping[str, str], seconds_ago: float) -> Span:
+        start = time.time_ns() - int(seconds_ago * 1e9)
+        return self._tracer.start_span(name, extract(headers), SpanKind.SERVER, start_time=start)
+
+    @staticmethod
+    def headers_within(span: Span) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        inject(headers, set_span_in_context(span))
+        return headers
+
+    @staticmethod
+    def end(span: Span, attributes: Mapping[str, str | int | float], failed: bool) -> None:
+        span.set_attributes({f"tokenside.{key}": value for key, value in attributes.items()})
         if failed:
             span.set_status(StatusCode.ERROR)
-        span.end(end)
+        span.end()
 
     def close(self) -> None:
         self._provider.shutdown()

@@ -133,7 +133,7 @@ def _comparable(kind: Kind, outcome: bytes | Reason, is_stock: bool = False) -> 
         if is_stock and outcome is Reason.LIMIT_EXCEEDED:  # Some bind only the slow ways.
             raise _CannotTell
         return outcome.code
-    if kind is Kind.GRPC_TOKENIZE:
+    if kind is Kind.GRPC_TOKENIZE or kind in decode.TOKEN_ROUTES:
         return outcome
     if kind in decode.HTTP_APIS:
         reply = msgspec.json.decode(outcome)

@@ -1,5 +1,6 @@
 """In a worker: from a call's bytes to a `RenderRequest`, whichever way they came."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,13 @@ import msgspec
 from tokenside.v1 import render_pb2 as pb
 
 from ..core.errors import RequestError
+from ..core.json_text import read_body
 from ..core.requests import Adapter, Api, BlockHashing, Payload, RenderRequest
 from ..core.settings import Limits
+from ..providers.upstream.token_routes import is_a_chat_to_tokenize
 from ..serving.messages import parse
 from . import typed, wire
-from .frames import Kind, Work
+from .frames import DECODING_ROUTES, Kind, Work
 
 HTTP_APIS: dict[Kind, Api] = {
     Kind.HTTP_CHAT: "chat",
@@ -20,6 +23,8 @@ HTTP_APIS: dict[Kind, Api] = {
     Kind.HTTP_MESSAGES: "messages",
     Kind.HTTP_RESPONSES: "responses",
 }
+TOKEN_ROUTES = Kind.HTTP_TOKENIZE, Kind.HTTP_COUNT_TOKENS
+_HTTP_KINDS = {*HTTP_APIS, *TOKEN_ROUTES, *DECODING_ROUTES}
 _GRPC_REQUESTS: dict[Kind, tuple[Api, Any]] = {
     Kind.GRPC_CHAT: ("chat", pb.RenderChatRequest),
     Kind.GRPC_COMPLETION: ("completion", pb.RenderCompletionRequest),
@@ -54,9 +59,17 @@ class Body(msgspec.Struct, gc=False):
     """An HTTP call's, or what was cut out of a large `message`."""
 
 
+class _ToTokenize(msgspec.Struct):
+    prompt: msgspec.Raw = msgspec.Raw()
+    messages: msgspec.Raw = msgspec.Raw()
+
+
+_decode_fields = msgspec.json.Decoder(_ToTokenize).decode
+
+
 def copy_body(kind: Kind, frame: memoryview) -> Body:
     """The only copy that is made of a large request's JSON."""
-    if kind in HTTP_APIS:
+    if kind in _HTTP_KINDS:
         return Body(json=bytes(frame))
     fields = _JSON_AND_OPTIONS_FIELDS.get(kind) if len(frame) >= _SMALLEST_TO_CUT_BYTES else None
     if fields and (parts := wire.cut_out(frame, *fields)) and parts[0]:
@@ -65,6 +78,13 @@ def copy_body(kind: Kind, frame: memoryview) -> Body:
 
 
 def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
+    if job.kind is Kind.HTTP_COUNT_TOKENS:
+        return RenderRequest("messages", body.json, payload="none", only_tokens=True)
+    if job.kind is Kind.HTTP_TOKENIZE:
+        api = _api_to_tokenize(body.json, limits)
+        return RenderRequest(
+            api, body.json, payload="none", only_tokens=True, want_ids_as_json=True
+        )
     if job.kind in HTTP_APIS:
         request = RenderRequest(
             HTTP_APIS[job.kind], body.json, want_generation=True, want_ids_as_json=True
@@ -74,6 +94,17 @@ def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
         request = _from_message(api, parse(message_type, body.message), limits, body.json)
     request.request_id = job.call_id if job.id_is_given else None
     return request
+
+
+def _api_to_tokenize(text: bytes, limits: Limits) -> Api:
+    """`/tokenize` takes a text or a chat. Most bodies show which without being parsed."""
+    if b'"prompt"' not in text and b'"messages"' in text:
+        return "chat"
+    with suppress(ValueError, RecursionError):  # Python's parser takes more.
+        given = _decode_fields(text)
+        if not (given.prompt and given.messages):
+            return "chat" if given.messages else "completion"
+    return "chat" if is_a_chat_to_tokenize(read_body(text, limits)) else "completion"
 
 
 def from_batch_item(item: pb.BatchItem, limits: Limits) -> RenderRequest:

@@ -12,7 +12,7 @@ import msgspec
 
 from ..core.errors import Reason, RequestError
 from ..core.memory_file import memory_file
-from ..core.requests import Adapter
+from ..core.requests import Adapter, DecodingRoute
 from ..core.results import Report
 
 
@@ -32,6 +32,20 @@ class Kind(IntEnum):
     HTTP_RESPONSES = 11
     AUDIT = 12
     """Of the answer that the worker has kept. It has no body, and neither has its reply."""
+    HTTP_TOKENIZE = 13
+    HTTP_COUNT_TOKENS = 14
+    HTTP_DETOKENIZE = 15
+    HTTP_DERENDER_CHAT = 16
+    HTTP_DERENDER_COMPLETION = 17
+    HTTP_TOKENIZER_INFO = 18
+
+
+DECODING_ROUTES: dict[Kind, DecodingRoute] = {
+    Kind.HTTP_DETOKENIZE: "detokenize",
+    Kind.HTTP_DERENDER_CHAT: "derender_chat",
+    Kind.HTTP_DERENDER_COMPLETION: "derender_completion",
+    Kind.HTTP_TOKENIZER_INFO: "tokenizer_info",
+}
 
 
 class Allowance(IntEnum):

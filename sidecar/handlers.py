@@ -13,6 +13,7 @@ from ..core.errors import Reason, RequestError
 from ..core.fast_paths import ALL_PATHS
 from ..core.faults import internal_error
 from ..core.limits import check_value_count
+from ..core.requests import RenderRequest
 from ..core.results import Rendered, Report
 from ..core.settings import MIB
 from ..providers.loading.optional import unavailable
@@ -22,7 +23,7 @@ from ..providers.render.run import Run
 from ..providers.upstream.serving import REPLIES_HAVE_MASKS
 from ..serving.messages import parse
 from . import decode, replies, wire
-from .frames import Kind, Work
+from .frames import DECODING_ROUTES, Kind, Work
 
 if TYPE_CHECKING:
     from ..providers.render.text import TextCodec
@@ -49,9 +50,16 @@ class Handlers:
                 return [await self._detokenize(job, parse(pb.DetokenizeRequest, body.message), run)]
             case Kind.GRPC_BATCH:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
+        if job.kind in DECODING_ROUTES:
+            model = _begin_on(self._catalog.for_request(RenderRequest("chat", body.json)), job, run)
+            return [await model.decoder.answer(DECODING_ROUTES[job.kind], body.json, run)]
         request = decode.from_call(job, body, self._limits)
         model = _begin_on(self._catalog.for_request(request), job, run)
         results = await model.render(request, run)
+        if job.kind is Kind.HTTP_TOKENIZE:
+            return replies.as_tokens(results[0], model.info.max_model_len)
+        if job.kind is Kind.HTTP_COUNT_TOKENS:
+            return [replies.as_count(results[0])]
         if job.kind in decode.HTTP_APIS:
             bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
             if request.api != "completion":

@@ -29,6 +29,19 @@ def as_json(result: Rendered, with_masks: bool) -> list[bytes]:
     return [b'{"token_ids":', result.ids_as_json, b",", rest[1:]]
 
 
+def as_tokens(result: Rendered, context: int) -> list[bytes]:
+    """The reply of `/tokenize`, in pieces."""
+    assert result.ids_as_json
+    head = b'{"count":%d,"max_model_len":%d,"tokens":' % (len(result.token_ids) // 4, context)
+    return [head, result.ids_as_json, b',"token_strs":', write(result.token_strings), b"}"]
+
+
+def as_count(result: Rendered) -> bytes:
+    """The reply of `/v1/messages/count_tokens`."""
+    count = len(result.token_ids) // 4
+    return write({"input_tokens": count, "context_management": {"original_input_tokens": count}})
+
+
 def _without_masks(features: Features) -> Json:
     spans = {
         modality: [{"offset": span["offset"], "length": span["length"]} for span in some]

@@ -8,12 +8,14 @@ from contextlib import suppress
 from ..core.errors import RequestError
 from ..core.fast_paths import FAST_PATHS
 from .backlog import Job
-from .frames import Kind, Work
+from .frames import DECODING_ROUTES, Kind, Work
 from .metrics import ModelMetrics
 from .pool import Pool
 from .served import ServedModels
 
 log = logging.getLogger(__name__)
+
+_WITH_NO_FAST_PATH = {Kind.GRPC_DETOKENIZE, *DECODING_ROUTES}
 
 
 class AuditSampler:
@@ -28,7 +30,7 @@ class AuditSampler:
 
     def chooses(self, kind: Kind) -> bool:
         """Asked before a request is sent to a worker. If so, `answered` must follow."""
-        if not self._every or kind is Kind.GRPC_DETOKENIZE:
+        if not self._every or kind in _WITH_NO_FAST_PATH:
             return False
         self._since_audit += 1
         if self._busy or self._since_audit < self._every:

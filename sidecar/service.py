@@ -1,6 +1,7 @@
 """The render service's gRPC methods and HTTP routes."""
 
 from functools import partial
+from importlib.metadata import version
 
 from aiohttp import web
 
@@ -8,11 +9,14 @@ from tokenside.v1 import render_pb2
 
 from ..core.errors import Reason, RequestError
 from ..core.fast_paths import FAST_PATHS
+from ..core.json_text import write
 from ..core.model_files import ModelFile
 from ..core.results import ModelInfo
+from ..core.routes import SIDECAR_ROUTES
 from ..core.settings import QueueSettings, RenderSettings, ServerSettings
 from ..serving.calls import Call
 from ..serving.grpc_server import Unary
+from ..serving.json_routes import add_sidecar_routes
 from ..serving.messages import parse
 from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
@@ -33,6 +37,12 @@ _ROUTES = {
     "/v1/completions/render": Kind.HTTP_COMPLETION,
     "/v1/messages/render": Kind.HTTP_MESSAGES,
     "/v1/responses/render": Kind.HTTP_RESPONSES,
+    "/v1/chat/completions/derender": Kind.HTTP_DERENDER_CHAT,
+    "/v1/completions/derender": Kind.HTTP_DERENDER_COMPLETION,
+    "/v1/messages/count_tokens": Kind.HTTP_COUNT_TOKENS,
+    "/tokenize": Kind.HTTP_TOKENIZE,
+    "/detokenize": Kind.HTTP_DETOKENIZE,
+    "/tokenizer_info": Kind.HTTP_TOKENIZER_INFO,
 }
 
 
@@ -44,6 +54,8 @@ async def serve(
 ) -> None:
     server = Server("tokenside-render", listeners, by_model=bool(settings.models))
     front = Front(settings, files, queue, server.set_healthy)
+
+    vllm_version = write({"version": version("vllm")})
 
     async def info(_call: Call, request: bytes) -> bytes:
         name, served = (
@@ -62,20 +74,26 @@ async def serve(
     async def models(_call: Call, _request: web.Request) -> web.Response:
         return models_response(*map(model_info, front.models.described()))
 
-    async def render(kind: Kind, call: Call, request: web.Request) -> web.Response:
-        reply = await front.answer(kind, call, await server.http.read_json(call, request))
-        return web.Response(body=reply, content_type="application/json")
+    async def route(path: str, call: Call, body: bytes) -> bytes:
+        return vllm_version if path == "/version" else await front.answer(_ROUTES[path], call, body)
+
+    async def call_route(call: Call, request: bytes) -> bytes:
+        asked = parse(render_pb2.CallRouteRequest, request)
+        if asked.path not in SIDECAR_ROUTES:
+            message = f"There is no such route. The routes are: {', '.join(SIDECAR_ROUTES)}."
+            raise RequestError(message, "path", Reason.ROUTE_NOT_FOUND)
+        reply = await route(asked.path, call, asked.body_json or b"{}")
+        return render_pb2.CallRouteResponse(body_json=reply).SerializeToString()
 
     methods: dict[str, Unary] = {
         name: partial(front.answer, kind) for name, kind in _METHODS.items()
     }
-    methods["GetModelInfo"] = info
+    methods |= {"GetModelInfo": info, "CallRoute": call_route}
     server.grpc.add_service(
         render_pb2.DESCRIPTOR.services_by_name["RenderService"],
         {name: server.grpc.unary(name, handle) for name, handle in methods.items()},
     )
-    for path, kind in _ROUTES.items():
-        server.http.add_route("POST", path, partial(render, kind))
+    add_sidecar_routes(server.http, route)
     server.http.add_route("GET", "/v1/models", models)
     await server.run(front)
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from .support import folders
 from .support.folders import ROOT
-from .support.processes import Sidecar
+from .support.processes import Sidecar, wait_for
 
 EXAMPLES = {
     "go": [ROOT / ".cache/go/example"],
@@ -91,6 +91,23 @@ def test_a_missing_server_is_reported(tmp_path, image, language):
     done = run(language, f"unix:{tmp_path}/none.sock", image)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.lower().startswith("unavailable: ")
+
+
+@each_example
+def test_a_replica_that_is_still_starting_gets_no_call(sidecar, image, language):
+    """Go has no address for a list, so it shows that it takes the replica for unhealthy."""
+    starting = Sidecar(folders.model("qwen3-vl"))
+    try:
+        wait_for(lambda: starting.health() == 503)
+        wait_for(lambda: starting.processes()[1:])[0].suspend()
+        if language == "go":
+            assert "NOT_READY" not in run(language, starting.address, image).stderr
+            assert not [key for key in starting.metrics() if "RenderChat" in key]
+        else:
+            pool = f"ipv4:{starting.address},{sidecar.address}"
+            assert [run(language, pool, image).stderr for _ in range(6)] == [""] * 6
+    finally:
+        starting.stop()
 
 
 def test_the_generated_python_works_without_tokenside(sidecar):

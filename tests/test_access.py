@@ -5,37 +5,22 @@ import json
 import socket
 import ssl
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import grpc
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from tokenside.client import CallError, RenderClient
 
 from .support import folders
 from .support.bodies import chat
 from .support.certificates import make_certificates
+from .support.collector import Collector
 from .support.pair import on
 from .support.processes import Sidecar, free_port, http_call, tokenside, wait_for
 
 ROUTE = "/v1/chat/completions/render"
 KEY = {"Authorization": "Bearer second"}
-
-
-class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-    def __init__(self):
-        self.spans = []
-        self.server = grpc.server(ThreadPoolExecutor(1))
-        trace_service_pb2_grpc.add_TraceServiceServicer_to_server(self, self.server)
-        self.port = self.server.add_insecure_port("127.0.0.1:0")
-        self.server.start()
-
-    def Export(self, request, context):
-        scopes = [scope for resource in request.resource_spans for scope in resource.scope_spans]
-        self.spans += [span for scope in scopes for span in scope.spans]
-        return trace_service_pb2.ExportTraceServiceResponse()
 
 
 class Locked(Sidecar):

@@ -10,19 +10,11 @@ from tokenside.client import RenderClient
 
 from .support import engine_hashes, folders
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
-from .support.conversations import Conversations
+from .support.conversations import Conversations, conversations
 from .support.pair import ROUTES, on
 from .support.typed import to_typed
 
 FAMILIES = ("qwen2.5", "qwen3", "qwen3.6", "glm5", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")
-_TRAITS = {
-    "mistral": {"text_beside_calls": False, "reasoning": False},
-    "llama3.1": {"parallel_calls": False},
-}
-
-
-def conversations(pair, seed):
-    return Conversations(seed, **_TRAITS.get(pair.name, {}))
 
 
 def as_text(body):

@@ -1,23 +1,43 @@
-"""`tokenside up` beside stock `vllm serve`, through the official OpenAI client."""
+"""`tokenside up` beside stock `vllm serve`, through OpenAI's and Anthropic's own clients."""
 
 import json
 import signal
 
+import anthropic
 import openai
 import pytest
 
-from tokenside.client import GenerationClient
+from tokenside.client import GenerationClient, RenderClient
+from tokenside.core.routes import API_OF_PATH, SIDECAR_ROUTES
 
 from .support.bodies import ask, chat, colour, tool
 from .support.engines import ONE_THREAD, ONE_TILE, stock_engine, together
+from .support.fields import FIELDS, REFUSED, SCHEMA, setting
 from .support.folders import SMOLLM, SMOLVLM
+from .support.official_clients import anthropic_client, ask_for, outcome, same_outcome
+from .support.official_clients import openai_client as client
 from .support.pair import HERMES, ON_GREY
 from .support.processes import BIN, Process, Sidecar, free_port, http_call, tokenside, wait_for
 
-pytestmark = pytest.mark.engine
-TEXT_FLAGS = (*HERMES, "--dtype", "float32", "--enforce-eager")
+pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
+TEXT_FLAGS = (
+    *HERMES,
+    *("--dtype", "float32", "--enforce-eager", "--no-enable-prompt-tokens-details"),
+    "--enable-tokenizer-info-endpoint",
+)
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_tokens": 12}
 TEXT, IMAGE = pytest.mark.xdist_group("gateway text"), pytest.mark.xdist_group("gateway image")
+whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+QUESTION = "What is the capital of France?"
+PATHS = {api: path for path, api in API_OF_PATH.items()}
+
+
+def question(api, most_tokens, content=QUESTION, model=SMOLLM):
+    length = "max_output_tokens" if api == "responses" else "max_tokens"
+    body = {"model": model, "temperature": 0, length: most_tokens}
+    if api == "completion":
+        return body | {"prompt": content}
+    return body | ({"input": chat(content)["messages"]} if api == "responses" else chat(content))
 
 
 def up(model, *flags):
@@ -27,49 +47,11 @@ def up(model, *flags):
     )
 
 
-def client(server):
-    return openai.OpenAI(
-        base_url=f"http://127.0.0.1:{server.port}/v1", api_key="none", max_retries=0
-    )
-
-
-def child(server, command):
-    (found,) = [one for one in server.processes()[0].children() if command in one.cmdline()]
-    return found
-
-
-def rounded(logprobs):
-    return json.loads(logprobs.model_dump_json(), parse_float=lambda text: round(float(text), 1))
-
-
-def outcome(server, body, stream):
-    """All that a program would read of an answer, with a stream put together."""
-    api = client(server).chat.completions if "messages" in body else client(server).completions
-    if stream:
-        chunks = list(api.create(**body, stream=True, stream_options={"include_usage": True}))
-    else:
-        chunks = [api.create(**body)]
-    choices = {}
-    for choice in (choice for chunk in chunks for choice in chunk.choices):
-        seen = choices.setdefault(choice.index, dict.fromkeys(("text", "reasoning", "calls"), ""))
-        seen["finish"] = choice.finish_reason
-        if choice.logprobs and not stream:
-            seen["logprobs"] = rounded(choice.logprobs)
-        if "prompt" in body:
-            seen["text"] += choice.text
-            continue
-        message = choice.delta if stream else choice.message
-        seen["role"] = seen.get("role") or message.role
-        seen["text"] += message.content or ""
-        seen["reasoning"] += message.model_extra.get("reasoning") or ""
-        for call in message.tool_calls or ():
-            seen["calls"] += (call.function.name or "") + (call.function.arguments or "")
-    usage = chunks[-1].usage
-    return (
-        choices,
-        (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens),
-        chunks[0].model,
-    )
+def address_of(server, command):
+    """Of one of the children of `up`."""
+    lines = [child.cmdline() for child in server.processes()[0].children()]
+    (line,) = [one for one in lines if command in one]
+    return line[line.index("--grpc") + 1]
 
 
 @pytest.fixture(scope="module")
@@ -78,46 +60,168 @@ def text():
         yield servers
 
 
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Rome"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-STRICT = chat(
-    "Weather in Oslo?",
-    tools=[tool(strict=True, parameters=SCHEMA)],
-    tool_choice={"type": "function", "function": {"name": "weather"}},
-    max_tokens=64,
-)
 THOUGHT = "Here is my thought process: Hm. Here is my response: Yes."
+WEATHER = {"name": "weather", "description": "Looks it up", "strict": True}
+USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
+CALL = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
+# A name: the API, its body, and what the reply must hold.
 BODIES = {
-    "text": chat("What is the capital of France?"),
-    "strict named tool": STRICT,
-    "stop and logprobs": chat("Count: one, two,", stop=[" four"], logprobs=True, top_logprobs=2),
-    "chosen logprobs": chat(
-        "Hi", max_tokens=2, logprobs=True, extra_body={"logprob_token_ids": [500, 600]}
-    ),
-    "two seeded choices": chat("Tell a story.", n=2, temperature=1, seed=4, max_tokens=4),
-    "response format": chat(
-        "A city?",
-        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}},
-    ),
-    "several prompts": {
-        "prompt": ["The capital of France is", "One, two,"],
-        "max_tokens": 4,
-        "logprobs": 1,
+    **{
+        api: (api, question(api, 12), "choices" if api == "completion" else "Paris")
+        for api in PATHS
     },
+    "a chat's named tool": (
+        "chat",
+        question("chat", 64, "Weather in Oslo?")
+        | {"tools": [tool(strict=True, parameters=SCHEMA)]}
+        | {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        "'name': 'weather'",
+    ),
+    "Anthropic's named tool": (
+        "messages",
+        question("messages", 64, "Weather in Oslo?")
+        | {"tools": [WEATHER | {"input_schema": SCHEMA}]}
+        | {"tool_choice": {"type": "tool", "name": "weather"}},
+        "'type': 'tool_use'",
+    ),
+    "a response's named tool": (
+        "responses",
+        question("responses", 64, "Weather in Oslo?")
+        | {"tools": [WEATHER | {"type": "function", "parameters": SCHEMA}]}
+        | {"tool_choice": {"type": "function", "name": "weather"}},
+        "'type': 'function_call'",
+    ),
+    "Anthropic's tool result": (
+        "messages",
+        question("messages", 4)
+        | chat(
+            "Weather?",
+            {"role": "assistant", "content": [USE]},
+            [{"type": "tool_result", "tool_use_id": "a", "content": "Snow"}],
+        ),
+        "output_tokens",
+    ),
+    "a response's history": (
+        "responses",
+        question("responses", 4)
+        | {"store": False}
+        | {"input": [CALL, {"type": "function_call_output", "call_id": "a", "output": "Snow"}]},
+        "output_tokens",
+    ),
+    "stop and logprobs": (
+        "chat",
+        question("chat", 12) | {"stop": [" is"], "logprobs": True, "top_logprobs": 2},
+        "'stop_reason': ' is'",
+    ),
+    "two seeded choices": (
+        "chat",
+        question("chat", 4) | {"n": 2, "temperature": 1, "seed": 4},
+        "'index': 1",
+    ),
+    "several prompts": (
+        "completion",
+        question("completion", 4, ["The capital of France is", "One, two,"]) | {"logprobs": 1},
+        "'index': 1",
+    ),
 }
 
 
 @TEXT
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+@whole_and_streamed
 @pytest.mark.parametrize("name", BODIES)
-def test_the_same_answers_as_stock(text, name, stream):
-    ours, stock = (outcome(server, GREEDY | BODIES[name], stream) for server in text)
-    assert ours == stock
-    assert ours[0][0]["calls" if name == "strict named tool" else "text"]
+def test_the_same_replies_as_stock(text, name, stream):
+    api, body, expected = BODIES[name]
+    reply = same_outcome(text, api, body | {"stream": stream})
+    assert expected in str(reply)
+
+
+@TEXT
+@pytest.mark.parametrize("api", FIELDS)
+def test_every_field_is_honoured_or_refused_by_name(text, api):
+    from tokenside.providers.upstream.serving import _REQUEST_MODELS
+
+    fields, wrong = _REQUEST_MODELS[api].model_fields, {}
+    assert fields.keys() - FIELDS[api].keys() == set(), "add these to tests/support/fields.py"
+    for field in fields:
+        body = question(api, 3) | setting(api, field)
+        if (api, field) in REFUSED:
+            status, reply = text[0].post(PATHS[api], body)
+            assert (status, field in str(reply)) == (400, True), reply
+            continue
+        try:
+            same_outcome(text, api, body)
+        except (AssertionError, openai.APIError) as error:
+            wrong[field] = str(error)
+    assert wrong == {}
+
+
+@TEXT
+def test_the_clients_own_ways_to_read_a_stream(text):
+    asked = {"model": SMOLLM, "max_tokens": 9, "extra_body": {"temperature": 0}, **chat(QUESTION)}
+    with anthropic_client(text[0]).messages.stream(**asked) as stream:
+        assert "Paris" in stream.get_final_text()
+    with client(text[0]).responses.stream(model=SMOLLM, input=QUESTION, temperature=0) as stream:
+        assert "Paris" in stream.get_final_response().output_text
+
+
+@TEXT
+def test_the_sidecars_routes_are_passed_on(text):
+    bodies = {path: question(api, 9) for api, path in PATHS.items()}
+    bodies = {f"{path}/render": body | {"request_id": "a"} for path, body in bodies.items()}
+    generated = {"request_id": "a", "choices": [{"index": 0, "token_ids": [500]}]}
+    bodies |= {
+        "/v1/chat/completions/derender": {
+            "generate_response": generated,
+            "chat_request": chat("a"),
+        },
+        "/v1/completions/derender": {"generate_responses": [generated]},
+        "/v1/messages/count_tokens": BODIES["Anthropic's named tool"][1],
+        "/tokenize": chat("Hi"),
+        "/detokenize": {"tokens": [500]},
+        "/tokenizer_info": None,
+        "/version": None,
+    }
+    assert bodies.keys() == SIDECAR_ROUTES.keys()
+    varying = dict.fromkeys(("created", "request_id"))
+    for path, body in bodies.items():
+        # This `vllm serve` has no render routes, so the sidecar's own stands in for it.
+        status, ours = text[0].post(path, body)
+        with RenderClient(address_of(text[0], "serve")) as sidecar:
+            direct = json.loads(sidecar.call_route(path, body or b""))
+        stock = direct if path.endswith("render") else text[1].post(path, body)[1]
+        if path == "/v1/completions/render":
+            (ours,), (stock,) = ours, stock
+        assert (status, ours | varying) == (200, stock | varying), path
+    long = chat("a " * 9000, model=SMOLLM)
+    counts = [anthropic_client(server).messages.count_tokens(**long) for server in text]
+    assert counts[0] == counts[1]
+    assert counts[0].input_tokens > 9000
+    for body in ({"prompt": 5}, {"prompt": "a", "model": "other"}):
+        ours, stock = (server.post("/tokenize", body) for server in text)
+        assert (ours[0], ours[1]["error"]["type"]) == (stock[0], stock[1]["error"]["type"])
+
+
+@TEXT
+def test_vllm_router_serves_a_chat_through_it(text):
+    port, worker = free_port(), f"http://127.0.0.1:{text[0].port}"
+    flags = ["--worker-urls", worker, "--policy", "cache_aware", "--host", "127.0.0.1"]
+    flags += ["--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    with Process([BIN / "vllm-router", *flags], port) as router:
+        body = question("chat", 9)
+        assert "Paris" in ask_for(router, "chat", body).choices[0].message.content
+        assert "Paris" in str(outcome(router, "chat", body | {"stream": True}))
+        assert [model.id for model in client(router).models.list()] == [SMOLLM]
+
+
+@TEXT
+def test_up_has_the_metrics_of_all_three(text):
+    ask_for(text[0], "chat", question("chat", 1))
+    wait_for(lambda: text[0].metrics()["tokenside_requests_total", "OK", "Respond", "generate"])
+    counts = text[0].metrics()
+    assert counts["tokenside_requests_total", "OK", "/v1/chat/completions"]
+    assert counts["tokenside_requests_total", "OK", "RenderChat", "render"]
+    assert counts["tokenside_generation_tokens_total", "completion", "generate"]
+    assert [key for key in counts if key[0] == "vllm:num_requests_running"]
 
 
 @TEXT
@@ -129,8 +233,18 @@ def test_errors_and_the_model_list(text):
             ours.chat.completions.create(**chat("Hi"), model="other", stream=stream)
         with pytest.raises(openai.BadRequestError, match="logprobs"):  # From the engine.
             ours.completions.create(prompt="Hi", model=SMOLLM, logprobs=999, stream=stream)
-    with pytest.raises(openai.BadRequestError, match="echo"):
-        ours.completions.create(prompt="Hi", model=SMOLLM, echo=True)
+        for api in ("chat", "completion", "responses"):  # It would end the engine.
+            with pytest.raises(openai.BadRequestError, match="repetition_penalty"):
+                body = question(api, 3) | {"repetition_penalty": 1e-40, "stream": stream}
+                ask_for(text[0], api, body)
+        with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+            ask_for(text[0], "messages", question("messages", 3, model="a") | {"stream": stream})
+        with pytest.raises(anthropic.BadRequestError, match=r"400 top_k.*invalid_request_error"):
+            ask_for(
+                text[0], "messages", question("messages", 3) | {"top_k": 2**70, "temperature": 1}
+            )
+    with pytest.raises(openai.NotFoundError, match="Stored responses"):
+        ours.responses.retrieve("resp_a")
     with pytest.raises(openai.BadRequestError, match=r"38400 choices.*--max-choices"):
         ours.completions.create(prompt=["Hi"] * 300, model=SMOLLM, n=128)
     with pytest.raises(openai.NotFoundError, match="POST /v1/chat/completions"):
@@ -140,22 +254,26 @@ def test_errors_and_the_model_list(text):
 
 @TEXT
 def test_a_client_that_hangs_up_aborts_its_generation(text):
-    command = child(text[0], "generate").cmdline()
-    endless = GREEDY | chat("Hi", max_tokens=4000, logit_bias={"2": -100})
-    with GenerationClient(command[command.index("--grpc") + 1]) as service:
-        with client(text[0]).chat.completions.create(**endless, stream=True) as stream:
-            next(stream)
-            assert service.model_info().open_calls == 1
-        wait_for(lambda: not service.model_info().open_calls, 10)
-        with pytest.raises(openai.APITimeoutError):
-            client(text[0]).chat.completions.create(**endless, timeout=1)
-        wait_for(lambda: not service.model_info().open_calls, 10)
+    def running():
+        return sum(
+            v for key, v in text[0].metrics().items() if key[0] == "vllm:num_requests_running"
+        )
+
+    with GenerationClient(address_of(text[0], "generate")) as service:
+        for api in ("chat", "completion", "responses"):
+            endless = question(api, 4000) | {"logit_bias": {"2": -100}, "request_id": "twice"}
+            with ask_for(text[0], api, endless | {"stream": True}) as stream:
+                next(stream)
+                with pytest.raises(openai.APITimeoutError):
+                    ask_for(text[0], api, endless, timeout=1)
+                wait_for(lambda: service.model_info().open_calls == 1 == running(), 20)
+            wait_for(lambda: not (service.model_info().open_calls or running()), 20)
+    assert text[0].metrics()["tokenside_requests_total", "CANCELLED", "Respond", "generate"] == 6
 
 
 @TEXT
 def test_verify_falls_back_to_an_engines_tokenize(text):
-    command = child(text[0], "serve").cmdline()
-    address = command[command.index("--grpc") + 1]
+    address = address_of(text[0], "serve")
     status, out, _ = tokenside("verify", "--server", address, "--vllm", f"127.0.0.1:{text[1].port}")
     assert status == 0, out
     assert "its /tokenize is compared" in out
@@ -166,8 +284,7 @@ def test_verify_falls_back_to_an_engines_tokenize(text):
 def test_a_service_that_is_down_gives_503_and_ctrl_c_stops_all(text):
     """Last, since it stops the shared servers."""
     ours, port = text[0], free_port()
-    commands = [child(ours, name).cmdline() for name in ("serve", "generate")]
-    render, generate = (command[command.index("--grpc") + 1] for command in commands)
+    render, generate = address_of(ours, "serve"), address_of(ours, "generate")
     flags = ["--render", render, "--generate", generate, "--http", f"127.0.0.1:{port}"]
     with Process([BIN / "tokenside", "gateway", *flags], port) as gateway:
         assert client(gateway).completions.create(**GREEDY, prompt="Hi").choices[0].text
@@ -187,6 +304,8 @@ def vision():
     flags = (
         *ONE_TILE,
         "--enforce-eager",
+        "--enable-force-include-usage",
+        "--enable-prompt-tokens-details",
         "--enable-scale-out",
         "--reasoning-parser",
         "granite",
@@ -201,12 +320,21 @@ def vision():
 
 
 @IMAGE
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-def test_the_same_answer_about_an_image(vision, stream):
-    body = GREEDY | ask(colour("red")) | {"model": SMOLVLM, "max_tokens": 4}
-    ours, stock = (outcome(server, body, stream) for server in vision[:2])
-    assert ours == stock
-    assert "red" in ours[0][0]["text"].lower()
+@whole_and_streamed
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+def test_the_same_reply_about_an_image(vision, api, stream):
+    part, words = ask(colour("red"))["messages"][0]["content"]
+    url = part["image_url"]["url"]
+    if api == "messages":
+        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        part = {"type": "image", "source": source}
+    elif api == "responses":
+        part = {"type": "input_image", "image_url": url, "detail": "auto"}
+        words["type"] = "input_text"
+    body = question(api, 4, [part, words], SMOLVLM) | {"stream": stream}
+    reply = same_outcome(vision[:2], api, body)
+    assert "Red" in str(reply)
+    assert api != "chat" or reply[-1]["usage"]["completion_tokens"]  # By the flag, if streamed.
 
 
 @IMAGE
@@ -215,9 +343,7 @@ def test_an_image_that_is_sent_once_and_then_named_by_its_uuid(vision):
     part = body["messages"][0]["content"][0]
     part["uuid"] = "green"
     for _ in ("with its file", "alone"):
-        ours, stock = (outcome(server, body, False) for server in vision[:2])
-        assert ours == stock
-        assert "green" in ours[0][0]["text"].lower()
+        assert "Green" in str(same_outcome(vision[:2], "chat", body))
         part["image_url"] = None
 
 
@@ -232,14 +358,15 @@ def test_the_sidecars_http_reply_generates_on_stock_vllm(vision):
 
 
 @IMAGE
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-def test_reasoning_is_parsed(vision, stream):
-    forced = {"structured_outputs": {"choice": [THOUGHT]}}
-    body = GREEDY | chat("Hi", model=SMOLVLM, max_tokens=64, extra_body=forced)
-    ours, stock = (outcome(server, body, stream) for server in vision[:2])
-    assert ours == stock
-    assert ours[0][0]["reasoning"].strip().startswith("Hm.")
-    assert ours[0][0]["text"].strip() == "Yes."
+@whole_and_streamed
+def test_reasoning_is_parsed_and_may_be_withheld(vision, stream):
+    body = question("chat", 64, "Hi", SMOLVLM) | {"stream": stream, "logprobs": True}
+    body["structured_outputs"] = {"choice": [THOUGHT]}
+    reply = str(same_outcome(vision[:2], "chat", body))
+    assert "'reasoning': ' H" in reply or "'reasoning': 'H" in reply
+    withheld = str(same_outcome(vision[:2], "chat", body | {"include_reasoning": False}))
+    assert "Yes" in withheld
+    assert "thought" in reply and "thought" not in withheld
 
 
 @IMAGE

@@ -31,6 +31,7 @@ spec:
             - --grpc=0.0.0.0:50052
             - --http=off
             - --admin=0.0.0.0:9090
+            - --max-connection-age=60 # So that clients find new replicas. Open calls go on.
             - --drain-delay=5
             - --drain-timeout=120 # Lets long answers finish.
           env:

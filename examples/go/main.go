@@ -12,6 +12,7 @@ import (
 
 	"google.golang.org/genproto/googleapis/rpc/errdetails"
 	"google.golang.org/grpc"
+	_ "google.golang.org/grpc/health" // Without it, healthCheckConfig does nothing.
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -20,6 +21,12 @@ import (
 
 // A reply that carries images or tensors can pass gRPC's default limit of 4 MiB.
 const maxReplyBytes = 256 << 20
+
+// For the replicas behind dns:///NAME:PORT: use each in turn, but none that is starting or stopping.
+const healthyReplicas = `{
+	"loadBalancingConfig": [{"round_robin": {}}],
+	"healthCheckConfig": {"serviceName": ""}
+}`
 
 func chat(image []byte) *pb.Chat {
 	return &pb.Chat{
@@ -46,6 +53,7 @@ func run(address, imagePath string) error {
 	}
 	// With grpc-go 1.63 or later, prefer grpc.NewClient and insecure.NewCredentials.
 	connection, err := grpc.Dial(address, grpc.WithInsecure(),
+		grpc.WithDefaultServiceConfig(healthyReplicas),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReplyBytes)))
 	if err != nil {
 		return err

@@ -41,9 +41,30 @@ const request = RenderChatRequest.create({
   options: { mediaPayload: MediaPayload.MEDIA_PAYLOAD_SOURCE },
 });
 
+// For the replicas behind dns:///NAME:PORT: use each in turn, but none that is starting or stopping.
+const healthyReplicas = {
+  loadBalancingConfig: [{ round_robin: {} }],
+  healthCheckConfig: { serviceName: "" },
+  // @grpc/grpc-js 1.14 ignores healthCheckConfig, so also ask the next replica if one is not ready.
+  methodConfig: [
+    {
+      name: [{ service: "tokenside.v1.RenderService" }],
+      retryPolicy: {
+        maxAttempts: 4,
+        initialBackoff: "0.01s",
+        maxBackoff: "0.1s",
+        backoffMultiplier: 2,
+        retryableStatusCodes: ["UNAVAILABLE"],
+      },
+    },
+  ],
+};
+
 const client = new RenderServiceClient(address, credentials.createInsecure(), {
   // A reply that carries images or tensors can pass gRPC's default limit of 4 MiB.
   "grpc.max_receive_message_length": 256 << 20,
+  "grpc.service_config": JSON.stringify(healthyReplicas),
+  "grpc.per_rpc_retry_buffer_size": 16 << 20, // A larger request is not sent again.
 });
 
 client.renderChat(request, new Metadata(), { deadline: Date.now() + 10_000 }, (error, reply) => {

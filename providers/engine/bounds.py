@@ -20,7 +20,9 @@ _MOST_ENTRIES = {"logit_bias": 1024, "allowed_token_ids": 1024}
 _MOST_STOP_IDS_WITH_MIN_TOKENS = 100  # The engine has room for 128, and adds the model's own.
 
 
-def check_bounds(params: SamplingParams) -> None:
+def check_bounds(params: SamplingParams, most_choices: int) -> None:
+    if params.n > most_choices:
+        raise RequestError(f"n is {params.n}, and --max-num-seqs is {most_choices}.", "sampling.n")
     for name, (least, most) in _RANGES.items():
         value = getattr(params, name)
         if value is not None and not least <= value <= most:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
-from vllm.renderers.online_derenderer import OnlineDerenderer
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -15,6 +14,8 @@ from ...core.settings import GenerationSettings
 from ..loading import stock
 from ..loading.describe import describe
 from ..loading.flags import parse_flags
+from ..upstream.api_servers import ApiServers
+from ..upstream.decoding_routes import derenderer
 from ..upstream.hash_settings import hashing_by_flags, hashing_of_engine
 from .images import Images
 
@@ -41,6 +42,7 @@ class EngineModel:
             stock.skip_model_inspection()
 
         begin("loading the configuration")
+        flags.otlp_traces_endpoint = settings.otlp_traces_endpoint or flags.otlp_traces_endpoint
         self._flags = flags
         self.config = self._engine_config()
         if self.config.model_config.runner_type != "generate":
@@ -54,17 +56,7 @@ class EngineModel:
         self.info = describe(self.serving, hash_model)
         lookahead = self.config.num_hash_lookahead_tokens
         self.info.hashing = hashing_by_flags(flags, self.config, lookahead)
-        self.parsers = OnlineDerenderer(
-            self.config.model_config,
-            renderer,
-            request_logger=None,
-            chat_template=None,
-            chat_template_content_format="auto",
-            enable_auto_tools=flags.enable_auto_tool_choice,
-            tool_parser=flags.tool_call_parser,
-            tool_strict_level=flags.tool_strict_level,
-            reasoning_parser=self.config.structured_outputs_config.reasoning_parser or None,
-        )
+        self.parsers = derenderer(self.serving, flags)
         takes_images = "image" in self.info.modalities
         how = flags.trust_request_mm_kwargs, settings.max_decoded_pixels
         self.images = Images(renderer, *how) if takes_images else None
@@ -78,6 +70,9 @@ class EngineModel:
         self.info.max_model_len = config.model_config.max_model_len
         self.info.hashing = hashing_of_engine(self._flags, config)
         return engine
+
+    async def api_servers(self, engine: AsyncLLM) -> ApiServers:
+        return await ApiServers.on(engine, self.serving, self._flags)
 
     def _engine_config(self) -> VllmConfig:
         return AsyncEngineArgs.from_cli_args(self._flags).create_engine_config(

@@ -44,7 +44,5 @@ def sampling_params(model: EngineModel, request: GenerationRequest) -> SamplingP
     values["output_kind"] = RequestOutputKind.DELTA
     values["detokenize"] = True
     params = _validate(values)
-    check_bounds(params)
-    if params.n > (most := model.config.scheduler_config.max_num_seqs):
-        raise RequestError(f"n is {params.n}, and --max-num-seqs is {most}.", "sampling.n")
+    check_bounds(params, model.config.scheduler_config.max_num_seqs)
     return params

@@ -16,6 +16,7 @@ AFFECT_RENDERING = """
     limit_mm_per_prompt enable_mm_embeds media_io_kwargs mm_processor_kwargs mm_hasher_algorithm
     interleave_mm_strings video_pruning_rate video_pruning_method mm_device_do_normalize
     allowed_local_media_path allowed_media_domains default_mm_loras
+    enable_tokenizer_info_endpoint response_role return_tokens_as_token_ids max_logprobs
     block_size prefix_match_unit decode_context_parallel_size prefix_caching_hash_algo
     speculative_config spec_method spec_model spec_tokens enable_tower_connector_lora
 """
@@ -47,9 +48,9 @@ FOR_VLLMS_SERVER = """
     disable_uvicorn_access_log enable_force_include_usage enable_log_deltas enable_log_outputs
     enable_log_requests enable_offline_docs enable_per_request_metrics enable_prompt_tokens_details
     enable_request_id_headers enable_scale_out enable_server_load_tracking
-    enable_tokenizer_info_endpoint fingerprint_mode fingerprint_value grpc h11_max_header_count
+    fingerprint_mode fingerprint_value grpc h11_max_header_count
     h11_max_incomplete_event_size headless headless_client_handshake_address log_error_stack
-    max_log_len mm_tensor_refs_config otlp_traces_endpoint response_role return_tokens_as_token_ids
+    max_log_len mm_tensor_refs_config otlp_traces_endpoint
     root_path sse_keep_alive_interval uvicorn_log_level
 """
 FOR_THE_ENGINE = """
@@ -87,7 +88,7 @@ FOR_THE_ENGINE = """
     mamba_backend mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
     mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm masked_token_ids master_addr
     master_port max_async_kv_loads_per_step max_cpu_loras max_cudagraph_capture_size
-    max_expert_lora_rank max_logprobs max_lora_cls_labels max_lora_rank max_loras
+    max_expert_lora_rank max_lora_cls_labels max_lora_rank max_loras
     max_num_active_seqs max_num_batched_tokens max_num_inflight_kv_loads max_num_queued_reqs
     max_num_queued_tokens max_num_scheduled_tokens max_num_seqs max_parallel_loading_workers
     mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path

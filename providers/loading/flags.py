@@ -42,6 +42,7 @@ def parse_flags(
 ) -> tuple[Namespace, Namespace]:
     """The flags as given, and their defaults. The command line wins over the file."""
     parser = make_arg_parser(_Parser())
+    parser.set_defaults(enable_prompt_tokens_details=None)  # Not given differs from switched off.
     defaults, model, settings = parser.parse_args([]), config.model(argv), config.settings()
     parser.known_flags = [*own_flags, *(_spelled([name]) for name in vars(defaults))]
     hash_model = settings.pop("hash-model", None)

@@ -13,6 +13,7 @@ from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from ..upstream.serving import Serving, default_template_options, hash_media_as
+from ..upstream.tokenize_limit import tokenize_limit
 from .adapters import declared_adapters
 from .optional import if_possible
 
@@ -60,6 +61,7 @@ def load_processor(renderer: BaseRenderer) -> None:
 
 
 def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
+    """It also holds `tokenize_limit`, for the routes that are built on it."""
     config = renderer.model_config
     names = flags.served_model_name or [flags.model]
     models = OpenAIModelRegistry(config, [BaseModelPath(name, flags.model) for name in names])
@@ -82,9 +84,11 @@ def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
         or renderer.config.structured_outputs_config.reasoning_parser,
         reasoning_effort_map=flags.reasoning_effort_map,
     )
-    return Serving(
+    serving = Serving(
         models, online, disabled_thinking_effort=flags.anthropic_disabled_thinking_effort
     )
+    serving.tokenize_limit = tokenize_limit(flags, config.max_model_len)
+    return serving
 
 
 def takes_chats(online: OnlineRenderer) -> bool:

@@ -25,6 +25,7 @@ from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
 from .counting import counting
+from .decoding import Decoder
 from .fast_forms import FastForms
 from .memory.trails import Trails
 from .pipeline import Pipeline
@@ -89,7 +90,8 @@ class Model:
         self._inline_stages = self.fast.build("inline", self._stages)
         self.pipeline = self._pipeline(self.stock, self._inline_stages)
         self.set_paths_off(with_dependents(self.fast.off))
-        self.codec = if_possible("Tokenize and Detokenize", lambda: self._codec(flags))
+        self.codec = if_possible("Tokenize and Detokenize", self._codec)
+        self.decoder = Decoder(self.stock, flags, settings.limits)
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
@@ -98,13 +100,18 @@ class Model:
         The real context comes first, since truncation depends on it. vLLM refuses a length in many
         places and words, so any refusal of a count is tried again.
         """
+        if request.only_tokens and not self.stock.tokenize_limit:
+            return await self._count(request, run)
         try:
             return await self.pipeline.render(request, run)
         except RequestError as error:
             is_a_count = request.omit_ids and not (request.want_generation or request.want_text)
-            if not (is_a_count and error.reason in _MAYBE_ABOUT_LENGTH):
+            if request.only_tokens or not (is_a_count and error.reason in _MAYBE_ABOUT_LENGTH):
                 raise
         run.faults.clear()  # A fast path raises for a request that stock vLLM refuses too.
+        return await self._count(request, run)
+
+    async def _count(self, request: RenderRequest, run: Run) -> list[Rendered]:
         context = self.stock.model_config.max_model_len
         with counting(most_tokens_of_a_count(context) if request.block_hashing else inf):
             return await self._endless.render(request, run)
@@ -148,10 +155,10 @@ class Model:
 
         return Stages(self.stock, self._named_images, self.fast)
 
-    def _codec(self, flags: Namespace) -> "TextCodec":
+    def _codec(self) -> "TextCodec":
         from .text import TextCodec
 
-        return TextCodec(self.stock, self.fast.tokenizer, self._trails, flags)
+        return TextCodec(self.stock, self.fast.tokenizer, self._trails)
 
 
 def _load_as_it_is(config: VllmConfig, _flags: Namespace, hash_model: str) -> BaseRenderer:

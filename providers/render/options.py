@@ -27,11 +27,13 @@ class OptionalFields:
         body = parsed.body
         for result in results:
             result.model = request.adapter.name if request.adapter else body.model
-            result.cache_salt, result.omit_ids = body.cache_salt, request.omit_ids
+            result.cache_salt, result.omit_ids = parsed.cache_salt, request.omit_ids
             if request.want_ids_as_json:
                 arguments = result.token_ids, parsed.trail
                 result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)
                 result.ids_as_json = result.ids_as_json or write_ids(result.token_ids)
+            if request.only_tokens and vars(body).get("return_token_strs"):
+                result.token_strings = self._token_strings(result)
             if request.want_text:
                 result.text = self._text(result)
             if request.want_generation:
@@ -41,6 +43,10 @@ class OptionalFields:
             if result.features and parsed.payload == "source":
                 check_reply_size(sum(map(len, run.media.image_files)), self._limits)
                 _add_sources(result, body, run.media)
+
+    def _token_strings(self, result: Rendered) -> list[str]:
+        pieces = self._tokenizer.convert_ids_to_tokens(PackedIds(result.token_ids)[:])
+        return [one.decode(errors="replace") if type(one) is bytes else one for one in pieces]
 
     def _text(self, result: Rendered) -> str:
         with blaming_the_request():  # The IDs may be the client's own.

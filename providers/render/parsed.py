@@ -29,6 +29,12 @@ class Parsed(msgspec.Struct):
     has_odd_settings: bool = False
     """Whether they hold half of a surrogate pair, which vLLM refuses if its reply repeats it."""
 
+    @property
+    def cache_salt(self) -> str | None:
+        """`/tokenize` has no such field, but lets a body carry one."""
+        salt = getattr(self.body, "cache_salt", None)
+        return salt if type(salt) is str else None
+
     def plain_messages(self, spec: "PromptSpec") -> list[Any]:
         """For a stage's stock form."""
         return [copied(message.fresh()) for message in self.messages] or spec.inputs

@@ -13,6 +13,7 @@ from ...core.results import Rendered
 from ...core.settings import Limits
 from ..upstream.refusals import blaming_the_request, from_exception
 from ..upstream.serving import render_whole
+from ..upstream.token_routes import tokenize_whole
 from .block_hashes import BlockHasher
 from .fast_forms import FastForms
 from .options import OptionalFields
@@ -73,7 +74,10 @@ class Pipeline:
         run = replace(run, paths=frozenset())
         parsed = await self._reader.read(request, run)
         with blaming_the_request():
-            results = await render_whole(self._stock, request, parsed.body)
+            if request.only_tokens:
+                results = await tokenize_whole(self._stock, parsed.body)
+            else:
+                results = await render_whole(self._stock, request, parsed.body)
         self._hasher.add_hashes(results, request, parsed, run)
         self._options.add_fields(results, request, parsed, run)
         return results

@@ -15,7 +15,7 @@ from ...core.settings import MIB, Limits, RenderSettings
 from ..media.connector import current_media
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.refusals import blaming_the_request, from_validation
-from ..upstream.serving import VALIDATORS, mm_payload_for
+from ..upstream.serving import mm_payload_for, validator_for
 from .memory.trails import NO_TRAIL, Trail, Trails
 from .parsed import Parsed
 from .run import Run
@@ -72,7 +72,7 @@ class Reader:
         return parsed
 
     def _trail_by_prefix(self, request: RenderRequest, parsed: Parsed) -> Trail:
-        scope = "whole", parsed.body.cache_salt
+        scope = "whole", parsed.cache_salt
         if request.api == "completion":
             prompt = parsed.body.prompt or ""
             several = type(prompt) is list and type(prompt[0]) is not int
@@ -104,10 +104,10 @@ class Reader:
         is_text = _check_settings(body, self._settings.limits)
         with blaming_the_request():
             try:
-                validated = VALIDATORS[request.api](body)
+                validated = validator_for(request.api, request.only_tokens)(body)
             except ValidationError as error:
                 raise from_validation(error) from None
-        if request.api == "completion" and body.get("return_token_offsets"):
+        if request.api == "completion" and vars(validated).get("return_token_offsets"):
             prompts = validated.prompt if type(validated.prompt) is list else []
             check_offsets(prompts, self._config.max_model_len, self._settings.limits)
         return Parsed(

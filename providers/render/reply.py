@@ -11,6 +11,7 @@ from ...core.requests import Json, RenderRequest
 from ...core.results import Rendered
 from ..upstream.paused_call import PausedCall, PromptSpec, pausing
 from ..upstream.serving import render_whole
+from ..upstream.token_routes import TokensCall, tokenize_whole
 from .fast_forms import DirectReply
 from .parsed import Parsed
 from .run import Run
@@ -30,6 +31,8 @@ class Replier:
         if parsed.settled:
             run.used("reply")
             return parsed.settled.call_for(request, parsed.messages)
+        if request.only_tokens:
+            return TokensCall(tokenize_whole(self._serving, parsed.body))
         if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):
             if not (parsed.body.use_beam_search or parsed.has_odd_settings):
                 run.used("reply")

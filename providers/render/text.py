@@ -1,6 +1,5 @@
-"""Plain tokenizing and detokenizing, as on vLLM's `/tokenize` and `/detokenize`."""
+"""`Tokenize` and `Detokenize`, which have no template."""
 
-from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
@@ -10,7 +9,7 @@ from ...core.errors import Reason, RequestError
 from ...core.packed_ids import pack
 from ..upstream.refusals import blaming_the_request
 from ..upstream.serving import check_model_name
-from ..upstream.tokenize_limit import tokenize_limit, within_limit
+from ..upstream.tokenize_limit import within_limit
 from .memory.trails import Trails
 from .run import Run
 from .tokenize import Tokenizer
@@ -22,13 +21,11 @@ _MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 
 class TextCodec:
-    def __init__(
-        self, stock: ServingRender, fast: "FastTokenizer | None", trails: Trails, flags: Namespace
-    ) -> None:
+    def __init__(self, stock: ServingRender, fast: "FastTokenizer | None", trails: Trails) -> None:
         renderer = stock.online_renderer.renderer
         self._stock, self._config, self._trails = stock, stock.model_config, trails
         self._tokenizer, self._stage = renderer.tokenizer, Tokenizer(renderer, fast)
-        self._max_tokens = tokenize_limit(flags, self._config.max_model_len)
+        self._max_tokens = stock.tokenize_limit
         self._max_id = max(self._tokenizer.max_token_id, self._config.get_vocab_size() - 1)
 
     async def tokenize(self, model: str, text: str, add_special_tokens: bool, run: Run) -> bytes:

@@ -17,11 +17,11 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.utils.mistral import is_mistral_tokenizer, mt
 
 from ...core.fast_paths import StepAside
-from ...core.requests import Api, Json
+from ...core.requests import Json
 from ...core.weigh import weigh
 from .plain_anthropic import plain_chat_messages, plain_system_text
 from .plain_messages import as_validated, has_plain_parts, is_plain
-from .serving import VALIDATORS
+from .serving import VALIDATORS, validator_for
 from .validators import failing_fast
 
 # Each of these changes the request's tools.
@@ -122,6 +122,16 @@ class Form:
             mt.maybe_serialize_tool_calls(request)
         if self._mistral:
             mt.truncate_tool_call_ids(request)
+        return list(map(Message, request.messages))
+
+
+class _ToTokenize(Form):
+    """A chat's on `/tokenize`, whose request model lacks the chat's own validators."""
+
+    def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
+        request = validator_for("chat", True)({"messages": messages})
+        if self._harmony:
+            mt.maybe_serialize_tool_calls(request := request.to_chat_completion_request())
         return list(map(Message, request.messages))
 
 
@@ -235,5 +245,11 @@ def _is_clients_message(fields: Json) -> bool:
     return is_message and fields.get("role") in ("user", "system", "developer")
 
 
-def forms_for(stock: ServingRender) -> dict[Api, Form]:
-    return {"chat": Form(stock), "messages": _Anthropic(stock), "responses": ResponsesForm(stock)}
+def forms_for(stock: ServingRender) -> dict[str, Form]:
+    """By `RenderRequest.form`."""
+    return {
+        "chat": Form(stock),
+        "tokenize": _ToTokenize(stock),
+        "messages": _Anthropic(stock),
+        "responses": ResponsesForm(stock),
+    }

@@ -76,10 +76,9 @@ class HarmonyCalls:
 
     def context(self, spec: PromptSpec) -> float:
         """Endless for a request that vLLM lets pass it."""
-        request = spec.inputs[0]
-        asker = spec.tokenize_params if isinstance(request, ResponsesRequest) else request
-        is_cut = asker.truncate_prompt_tokens is not None
-        return inf if is_cut else self._context
+        own_limit = spec.tokenize_params.max_total_tokens
+        asker = spec.tokenize_params if own_limit else spec.inputs[0]
+        return inf if asker.truncate_prompt_tokens is not None else own_limit or self._context
 
     @staticmethod
     def opening(spec: PromptSpec, messages: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -7,12 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 from vllm.entrypoints.serve import create_error_response
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
 
 from ...core.errors import MALFORMED, Reason, RequestError
 from ...core.faults import causes
 from ...core.json_text import SURROGATE_MESSAGE
+from ...core.requests import Json
 
 _MOST_ERRORS = 10_000  # Each takes a kilobyte to read.
 _REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
@@ -100,6 +101,15 @@ def _is_our_fault(error: BaseException) -> bool:
     return False
 
 
+def from_error_body(body: Json, status: int) -> RequestError:
+    """For the JSON of a route's refusal, in OpenAI's shape or Anthropic's."""
+    error = body["error"]
+    info = ErrorInfo(
+        message=error["message"], type=error["type"], param=error.get("param"), code=status
+    )
+    return _from_reply(ErrorResponse(error=info))
+
+
 def _from_reply(reply: ErrorResponse) -> RequestError:
     error = reply.error
     reason = _REASONS.get(error.code, Reason.INVALID_REQUEST)
@@ -107,7 +117,8 @@ def _from_reply(reply: ErrorResponse) -> RequestError:
     message = error.message.replace("VLLM_MAX_IMAGE_PIXELS", "--max-image-pixels")
     if message.startswith("At most") and "--limit" not in message:
         message += " See --limit-mm-per-prompt."
-    return RequestError(message, error.param, reason, status=error.code, kind=error.type)
+    field = "use_beam_search" if message.startswith("Beam search is not") else error.param
+    return RequestError(message, field, reason, status=error.code, kind=error.type)
 
 
 def _likeliest(error: ValidationError) -> tuple[str, str]:

@@ -1,16 +1,22 @@
 """vLLM's `ServingRender`, which is the stock path, with its versions' differences evened out."""
 
 from argparse import Namespace
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from vllm.config import ModelConfig
-from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
+from vllm.entrypoints.anthropic.protocol import (
+    AnthropicCountTokensRequest,
+    AnthropicMessagesRequest,
+)
 from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import PlaceholderRangeInfo
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 from vllm.multimodal.processing import BaseMultiModalProcessor
 
 from ...core.errors import FatalError
@@ -30,6 +36,11 @@ _REQUEST_MODELS: dict[Api, Any] = {
 }
 VALIDATORS = {
     api: failing_fast(model.__pydantic_validator__) for api, model in _REQUEST_MODELS.items()
+}
+_TOKEN_REQUEST_MODELS: dict[Api, Any] = {
+    "chat": TokenizeChatRequest,
+    "completion": TokenizeCompletionRequest,
+    "messages": AnthropicCountTokensRequest,
 }
 REPLIES_HAVE_MASKS = "is_embed" in PlaceholderRangeInfo.model_fields
 """Whether vLLM's own HTTP reply says which positions of a span get embeddings."""
@@ -53,6 +64,13 @@ class _ServingWithMasks(ServingRender):
 
 
 Serving = ServingRender if REPLIES_HAVE_MASKS else _ServingWithMasks
+
+
+@cache
+def validator_for(api: Api, only_tokens: bool) -> Callable[[Json], Any]:
+    if only_tokens:
+        return failing_fast(_TOKEN_REQUEST_MODELS[api].__pydantic_validator__)
+    return VALIDATORS[api]
 
 
 async def render_whole(serving: ServingRender, request: RenderRequest, body: Any) -> list[Rendered]:

@@ -22,6 +22,7 @@ from .forms import Message
 from .paused_call import PausedCall, PromptSpec, pausing
 from .refusals import unless_refused
 from .serving import check_model_name, settings_as_json
+from .token_routes import as_chat_request, render_for_tokens, token_limits, tokenize_whole
 
 _NO_LIMITS = TokenizeParams(max_total_tokens=None)
 
@@ -71,6 +72,19 @@ class Settler:
             settled.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
         return settled
 
+    async def settle_tokens(self, body: Any) -> "Settled":
+        """As `settle`, for a route that wants only the tokens."""
+        serving, chat = self._serving, await as_chat_request(self._serving, body)
+        call = PausedCall[Any](
+            render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
+        )
+        spec, result = await call.until_prompt_is_needed(), await call.finish([_stand_in()])
+        if spec is None:
+            spec = PromptSpec(
+                [chat, result[0]], ChatParams(), token_limits(serving, chat, body), {}
+            )
+        return Settled(serving, body, chat or body, spec, reusable=True)
+
 
 class Settled:
     def __init__(
@@ -97,6 +111,8 @@ class Settled:
 
     def finish(self, asked: RenderRequest, engine_input: Json, messages: list[Message]) -> Rendered:
         ids = direct_reply.token_ids_of(engine_input)
+        if asked.only_tokens:
+            return Rendered(pack(ids), None, None)
         self._check_sampling(len(ids))
         features = direct_reply.features(self._serving, engine_input, self._request.mm_payload)
         result = Rendered(pack(ids), features, None)

@@ -6,9 +6,11 @@ from vllm.renderers import TokenizeParams, params
 
 from .version import at_least
 
+HAS_LIMIT = at_least(0, 35)
+
 
 def tokenize_limit(flags: Namespace, max_model_len: int) -> int | None:
-    if not at_least(0, 35):
+    if not HAS_LIMIT:
         return None
     return params.resolve_max_tokenize_tokens(flags.max_tokenize_tokens, max_model_len)
 

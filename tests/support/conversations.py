@@ -10,6 +10,17 @@ _ODDS = [" ", "\n\n", "e\u0301", "漢字", "👩‍👩‍👧", '{"a": 1.0}', "
 TOOLS = [tool(), tool("time", description="Tells it", strict=False)]
 
 
+_TRAITS = {
+    "mistral": {"text_beside_calls": False, "reasoning": False},
+    "llama3.1": {"parallel_calls": False},
+}
+
+
+def conversations(pair, seed):
+    """Of the kinds that the pair's model takes."""
+    return Conversations(seed, **_TRAITS.get(pair.name, {}))
+
+
 class Conversations:
     """`chats` gives one request after another, from a few conversations with one system prompt."""
 

@@ -46,6 +46,7 @@ SETUPS = {
         (
             *HERMES,
             *("--reasoning-parser", "qwen3", "--trust-request-chat-template"),
+            "--enable-tokenizer-info-endpoint",
             *("--default-chat-template-kwargs", '{"enable_thinking": false}'),
         ),
         (),

@@ -41,6 +41,11 @@ class GenerationServiceStub:
                 request_serializer=tokenside_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenside_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Respond = channel.unary_stream(
+                '/tokenside.v1.GenerationService/Respond',
+                request_serializer=tokenside_dot_v1_dot_generation__pb2.RespondRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_generation__pb2.RespondResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/tokenside.v1.GenerationService/Abort',
                 request_serializer=tokenside_dot_v1_dot_generation__pb2.AbortRequest.SerializeToString,
@@ -65,8 +70,17 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Respond(self, request, context):
+        """Streams the body of the HTTP reply that `vllm serve` would give to a client's request.
+        Cancelling the call frees the engine.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Abort(self, request, context):
         """Ends a running `Generate` call from outside. Its choices finish with "abort".
+        Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -86,6 +100,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tokenside_dot_v1_dot_generation__pb2.GenerateRequest.FromString,
                     response_serializer=tokenside_dot_v1_dot_generation__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Respond': grpc.unary_stream_rpc_method_handler(
+                    servicer.Respond,
+                    request_deserializer=tokenside_dot_v1_dot_generation__pb2.RespondRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_generation__pb2.RespondResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -127,6 +146,33 @@ class GenerationService:
             '/tokenside.v1.GenerationService/Generate',
             tokenside_dot_v1_dot_generation__pb2.GenerateRequest.SerializeToString,
             tokenside_dot_v1_dot_generation__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Respond(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tokenside.v1.GenerationService/Respond',
+            tokenside_dot_v1_dot_generation__pb2.RespondRequest.SerializeToString,
+            tokenside_dot_v1_dot_generation__pb2.RespondResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,8 +37,14 @@ class GenerationServiceStub:
     def __new__(cls, channel: _aio.Channel) -> GenerationServiceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
     """Streams the answer to one prompt. Cancelling the call frees the engine."""
+    Respond: _grpc.UnaryStreamMultiCallable[_generation_pb2.RespondRequest, _generation_pb2.RespondResponse]
+    """Streams the body of the HTTP reply that `vllm serve` would give to a client's request.
+    Cancelling the call frees the engine.
+    """
     Abort: _grpc.UnaryUnaryMultiCallable[_generation_pb2.AbortRequest, _generation_pb2.AbortResponse]
-    """Ends a running `Generate` call from outside. Its choices finish with "abort"."""
+    """Ends a running `Generate` call from outside. Its choices finish with "abort".
+    Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
+    """
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerationServiceGetModelInfoRequest, _generation_pb2.GenerationServiceGetModelInfoResponse]
     """Describes the model and the engine's state."""
 
@@ -51,8 +57,14 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams the answer to one prompt. Cancelling the call frees the engine."""
+    Respond: _aio.UnaryStreamMultiCallable[_generation_pb2.RespondRequest, _generation_pb2.RespondResponse]  # type: ignore[assignment]
+    """Streams the body of the HTTP reply that `vllm serve` would give to a client's request.
+    Cancelling the call frees the engine.
+    """
     Abort: _aio.UnaryUnaryMultiCallable[_generation_pb2.AbortRequest, _generation_pb2.AbortResponse]  # type: ignore[assignment]
-    """Ends a running `Generate` call from outside. Its choices finish with "abort"."""
+    """Ends a running `Generate` call from outside. Its choices finish with "abort".
+    Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
+    """
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerationServiceGetModelInfoRequest, _generation_pb2.GenerationServiceGetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model and the engine's state."""
 
@@ -70,12 +82,24 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams the answer to one prompt. Cancelling the call frees the engine."""
 
     @_abc_1.abstractmethod
+    def Respond(
+        self,
+        request: _generation_pb2.RespondRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_generation_pb2.RespondResponse], _abc.AsyncIterator[_generation_pb2.RespondResponse]]:
+        """Streams the body of the HTTP reply that `vllm serve` would give to a client's request.
+        Cancelling the call frees the engine.
+        """
+
+    @_abc_1.abstractmethod
     def Abort(
         self,
         request: _generation_pb2.AbortRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.AbortResponse, _abc.Awaitable[_generation_pb2.AbortResponse]]:
-        """Ends a running `Generate` call from outside. Its choices finish with "abort"."""
+        """Ends a running `Generate` call from outside. Its choices finish with "abort".
+        Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
+        """
 
     @_abc_1.abstractmethod
     def GetModelInfo(

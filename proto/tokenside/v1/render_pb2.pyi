@@ -796,3 +796,51 @@ class FastPath(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FastPath: _TypeAlias = FastPath  # noqa: Y015
+
+@_typing.final
+class CallRouteRequest(_message.Message):
+    """The request of `CallRoute`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """Such as "/tokenize"."""
+    body_json: _builtins.bytes
+    """The request's body. A GET's is empty, or an object with a `model`."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        body_json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallRouteRequest: _TypeAlias = CallRouteRequest  # noqa: Y015
+
+@_typing.final
+class CallRouteResponse(_message.Message):
+    """The reply of `CallRoute`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    body_json: _builtins.bytes
+    """The reply's body."""
+    def __init__(
+        self,
+        *,
+        body_json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallRouteResponse: _TypeAlias = CallRouteResponse  # noqa: Y015

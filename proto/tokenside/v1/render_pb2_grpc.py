@@ -76,6 +76,11 @@ class RenderServiceStub:
                 request_serializer=tokenside_dot_v1_dot_render__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=tokenside_dot_v1_dot_render__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.CallRoute = channel.unary_unary(
+                '/tokenside.v1.RenderService/CallRoute',
+                request_serializer=tokenside_dot_v1_dot_render__pb2.CallRouteRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_render__pb2.CallRouteResponse.FromString,
+                _registered_method=True)
 
 
 class RenderServiceServicer:
@@ -139,6 +144,13 @@ class RenderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallRoute(self, request, context):
+        """Answers as one of the sidecar's HTTP routes would, for a gateway that passes those on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RenderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -181,6 +193,11 @@ def add_RenderServiceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=tokenside_dot_v1_dot_render__pb2.GetModelInfoRequest.FromString,
                     response_serializer=tokenside_dot_v1_dot_render__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'CallRoute': grpc.unary_unary_rpc_method_handler(
+                    servicer.CallRoute,
+                    request_deserializer=tokenside_dot_v1_dot_render__pb2.CallRouteRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_render__pb2.CallRouteResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -401,6 +418,33 @@ class RenderService:
             '/tokenside.v1.RenderService/GetModelInfo',
             tokenside_dot_v1_dot_render__pb2.GetModelInfoRequest.SerializeToString,
             tokenside_dot_v1_dot_render__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallRoute(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenside.v1.RenderService/CallRoute',
+            tokenside_dot_v1_dot_render__pb2.CallRouteRequest.SerializeToString,
+            tokenside_dot_v1_dot_render__pb2.CallRouteResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,8 @@ class RenderServiceStub:
     """Turns token IDs back into text."""
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_render_pb2.GetModelInfoRequest, _render_pb2.GetModelInfoResponse]
     """Describes the model and how it is rendered."""
+    CallRoute: _grpc.UnaryUnaryMultiCallable[_render_pb2.CallRouteRequest, _render_pb2.CallRouteResponse]
+    """Answers as one of the sidecar's HTTP routes would, for a gateway that passes those on."""
 
 @_typing.type_check_only
 class RenderServiceAsyncStub(RenderServiceStub):
@@ -75,6 +77,8 @@ class RenderServiceAsyncStub(RenderServiceStub):
     """Turns token IDs back into text."""
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_render_pb2.GetModelInfoRequest, _render_pb2.GetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model and how it is rendered."""
+    CallRoute: _aio.UnaryUnaryMultiCallable[_render_pb2.CallRouteRequest, _render_pb2.CallRouteResponse]  # type: ignore[assignment]
+    """Answers as one of the sidecar's HTTP routes would, for a gateway that passes those on."""
 
 class RenderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Turns requests into the token IDs and media spans that a vLLM engine would make of them.
@@ -144,5 +148,13 @@ class RenderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_render_pb2.GetModelInfoResponse, _abc.Awaitable[_render_pb2.GetModelInfoResponse]]:
         """Describes the model and how it is rendered."""
+
+    @_abc_1.abstractmethod
+    def CallRoute(
+        self,
+        request: _render_pb2.CallRouteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_render_pb2.CallRouteResponse, _abc.Awaitable[_render_pb2.CallRouteResponse]]:
+        """Answers as one of the sidecar's HTTP routes would, for a gateway that passes those on."""
 
 def add_RenderServiceServicer_to_server(servicer: RenderServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -58,7 +58,10 @@ class KnownSettings:
     ) -> tuple[Settled, Payload]:
         parsed, tools_weight = self._validate(request, split, validate, run)
         settler = self._settler if bound_of_the_count() is None else self._settler_of_counts
-        settled = await settler.settle(request.api, parsed.body, last)
+        if request.only_tokens:
+            settled = await settler.settle_tokens(parsed.body)
+        else:
+            settled = await settler.settle(request.api, parsed.body, last)
         settings_weight = _MOST_GROWTH_WHEN_PARSED * len(split.settings)
         size = self._entry_bytes + len(split.tools) + tools_weight + settings_weight
         settled.weight = tools_weight // _COPIES_OF_TOOLS + settings_weight
@@ -76,7 +79,7 @@ class KnownSettings:
         body = with_stand_in(request.api, read_object(split.settings, "body", self._limits))
         if not split.tools:
             return validate(body), 0
-        shareable = request.api == "chat" and may_be_shared(split.tools, body)
+        shareable = request.form == "chat" and may_be_shared(split.tools, body)
         if shareable:
             known = self._tools.find(split.salt, split.tools)
             run.report.caches.append(("tools", int(bool(known)), int(not known)))

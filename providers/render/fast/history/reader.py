@@ -68,8 +68,8 @@ class HistoryReader:
         takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
         self._images = InlineImages() if takes_images else None
         self._splitters = {
-            api: JsonSplitter(form.list_key, form.system_key, self._limits)
-            for api, form in self._forms.items()
+            name: JsonSplitter(form.list_key, form.system_key, self._limits)
+            for name, form in self._forms.items()
         }
         self._items, self._converter = KnownItems(trails), Converter(self._limits)
         self._settings = KnownSettings(stock, settings)
@@ -90,8 +90,8 @@ class HistoryReader:
         if self._tokenizer_reads_urls and (read.may_wait or request.attachments):
             raise StepAside("download")
         split = read.split
-        options = request.api, request.model, request.payload, bound_of_the_count() is None
-        key = options, read.settings_key, split.tools
+        route = request.api, request.only_tokens, bound_of_the_count() is None
+        key = route, request.model, request.payload, read.settings_key, split.tools
         with read.trail:
             settled, payload = self._settings.find(key, run) or await self._settings.learn(
                 key, request, split, read.messages[-1], partial(validate, request), run
@@ -131,7 +131,7 @@ class HistoryReader:
             if (attachments := as_attachments("chat", sent, body.files_in(text))) is None:
                 return None
             request.attachments.update(attachments)
-        messages = self._forms["chat"].validate(sent)
+        messages = self._forms[request.form].validate(sent)
         may_wait = not all(map(_is_plain, messages)) and needs_fetching({"input": sent}, run.media)
         key = "small", exact_bytes(settings)
         return _Conversation(Split(text, 0, [], text), key, messages, 0, may_wait, NO_TRAIL)
@@ -145,7 +145,7 @@ class HistoryReader:
             match = self._match(request, body := ShortBody(request.body))
         if not match:
             return None
-        form, split, is_json = self._forms[request.api], match.split, type(request.body) is bytes
+        form, split, is_json = self._forms[request.form], match.split, type(request.body) is bytes
         check_message_count(len(match.skipped) + len(match.found), self._limits)
         items = self._all_items(match, request, body, run)
         may_wait = any(map(_may_wait, items))
@@ -161,7 +161,7 @@ class HistoryReader:
 
     def _match(self, request: RenderRequest, body: ShortBody) -> Match | None:
         if isinstance(request.body, bytes):
-            return self._items.match_json(request.api, body.text, self._splitters[request.api])
+            return self._items.match_json(request.form, body.text, self._splitters[request.form])
         assert isinstance(request.body, TypedChat)
         pieces, spans, end = request.body.message_bytes(), [], 0
         if not pieces:
@@ -194,7 +194,7 @@ class HistoryReader:
         check_part_count(sum(parts), self._limits)
         if len(match.split.text) > self._limits.max_json_values:
             check_arguments(arguments_in({"input": values}), self._limits)
-        items, messages = [], self._forms[request.api].validate(values)
+        items, messages = [], self._forms[request.form].validate(values)
         for index, one, message, part_count in zip(indexes, decoded, messages, parts, strict=True):
             key, attachments, files = match.keys[index], one.attachments, one.inline_files
             file_bytes = sum([len(file.data) for file in files]) if files else 0

@@ -1,6 +1,6 @@
 """Lays out a prompt whose images were read only as far as their headers."""
 
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from torch import Tensor
@@ -66,9 +66,7 @@ class ImageLayout:
         if not (takes_options and loads_plainly(prompt.get("media_io_kwargs"))):
             raise StepAside("options")
         unread = list(filter(is_unjudged, sent))
-        context = min(
-            params.max_total_tokens or self._context, most_tokens_of_a_count(self._context)
-        )
+        context = min(params.max_total_tokens or inf, most_tokens_of_a_count(self._context))
         margin = _MARGIN_FOR_UNREAD_FILES if unread else 1
         expansions = self._expand(images, names, options, context * margin, run)
         if payload == "tensors":

@@ -1,0 +1,38 @@
+"""What the gateway must know of each API: how to render it, and how to tell of an error."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from ..client import AsyncRenderClient
+from ..core.errors import RequestError
+from ..core.json_text import write
+from ..serving.errors import ErrorShape, anthropic_error_json, error_json
+
+
+class Api(NamedTuple):
+    render: Callable[..., Awaitable[Any]]
+    error_body: ErrorShape
+    error_events: ErrorShape
+    """The end of a stream that has begun."""
+
+
+def _openai_events(error: RequestError) -> bytes:
+    return b"data: %s\n\ndata: [DONE]\n\n" % error_json(error)
+
+
+def _anthropic_event(error: RequestError) -> bytes:
+    return b"event: error\ndata: %s\n\n" % anthropic_error_json(error)
+
+
+def _responses_event(error: RequestError) -> bytes:
+    details = {"code": error.reason.name.lower(), "message": error.message, "param": error.field}
+    # The API has these at the top. OpenAI's clients raise only if they are under `error`.
+    return b"event: error\ndata: %s\n\n" % write({"type": "error", **details, "error": details})
+
+
+APIS = {
+    "/v1/chat/completions": Api(AsyncRenderClient.chat, error_json, _openai_events),
+    "/v1/completions": Api(AsyncRenderClient.completion, error_json, _openai_events),
+    "/v1/messages": Api(AsyncRenderClient.messages, anthropic_error_json, _anthropic_event),
+    "/v1/responses": Api(AsyncRenderClient.responses, error_json, _responses_event),
+}

@@ -1,0 +1,45 @@
+"""The HTTP routes that render nothing, and which vLLM's own code answers alone."""
+
+from argparse import Namespace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+
+from ...core.errors import Reason, RequestError
+from ...core.json_text import read_body
+from ...core.requests import DecodingRoute
+from ...core.settings import Limits
+from ..loading.optional import if_possible, unavailable
+from .run import Run
+
+if TYPE_CHECKING:
+    from ..upstream.decoding_routes import DecodingRoutes
+
+_SECONDS_A_BYTE = 1e-6  # A derender decodes and parses token by token.
+
+
+class Decoder:
+    def __init__(self, stock: ServingRender, flags: Namespace, limits: Limits) -> None:
+        self._stock, self._flags, self._limits = stock, flags, limits
+
+    async def answer(self, route: DecodingRoute, text: bytes, run: Run) -> bytes:
+        if route == "tokenizer_info" and not self._flags.enable_tokenizer_info_endpoint:
+            message = "/tokenizer_info needs --enable-tokenizer-info-endpoint."
+            raise RequestError(message, None, Reason.ROUTE_NOT_FOUND)
+        if self._routes is None:
+            raise unavailable("This route")
+        run.media.begin_render({}, None)
+        run.media.supervisor.expect(len(text) * _SECONDS_A_BYTE)
+        return await self._routes.answer(route, read_body(text, self._limits))
+
+    @cached_property
+    def _routes(self) -> "DecodingRoutes | None":
+        """Built on first use, as most sidecars never need them."""
+
+        def build() -> "DecodingRoutes":
+            from ..upstream.decoding_routes import DecodingRoutes
+
+            return DecodingRoutes(self._stock, self._flags)
+
+        return if_possible("/detokenize and the derender routes", build)

@@ -1,0 +1,65 @@
+"""vLLM's routes that go from tokens back to text, or describe the tokenizer."""
+
+from argparse import Namespace
+
+from starlette.responses import JSONResponse
+from vllm.entrypoints.scale_out.derender import api_router as derender
+from vllm.entrypoints.scale_out.derender.serving import ServingDerender
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.entrypoints.serve.tokenize import api_router as tokenize
+from vllm.renderers.online_derenderer import OnlineDerenderer
+
+from ...core.requests import DecodingRoute, Json
+from .endpoints import Endpoint
+from .refusals import blaming_the_request
+from .token_routes import tokenization
+from .version import at_least
+
+
+class DecodingRoutes:
+    def __init__(self, stock: ServingRender, flags: Namespace) -> None:
+        self._tokenization = tokenization(stock)
+        self._state = {
+            "serving_tokenization": self._tokenization,
+            "serving_derender": ServingDerender(stock.models, derenderer(stock, flags)),
+        }
+        self._endpoints: dict[DecodingRoute, Endpoint] = {
+            "detokenize": Endpoint(tokenize.detokenize),
+            "derender_chat": Endpoint(derender.derender_chat_completion),
+            "derender_completion": Endpoint(derender.derender_completion),
+        }
+
+    async def answer(self, route: DecodingRoute, body: Json) -> bytes:
+        if route == "tokenizer_info":
+            info = await self._tokenization.get_tokenizer_info()
+            return bytes(JSONResponse(info.model_dump()).body)
+        endpoint = self._endpoints[route]
+        request = endpoint.validate(body)
+        with blaming_the_request():
+            return bytes((await endpoint.call(request, self._state, {})).body)
+
+
+def derenderer(stock: ServingRender, flags: Namespace) -> OnlineDerenderer:
+    """As `vllm launch render` builds it."""
+    online, newer = stock.online_renderer, {}
+    if at_least(0, 34):
+        newer["return_tokens_as_token_ids"] = flags.return_tokens_as_token_ids
+    if at_least(0, 35):
+        newer["response_role"] = flags.response_role
+    return OnlineDerenderer(
+        online.model_config,
+        online.renderer,
+        request_logger=None,
+        chat_template=online.chat_template,
+        chat_template_content_format=online.chat_template_content_format,
+        trust_request_chat_template=online.trust_request_chat_template,
+        default_chat_template_kwargs=online.default_chat_template_kwargs,
+        reasoning_effort_map=flags.reasoning_effort_map,
+        enable_auto_tools=flags.enable_auto_tool_choice,
+        exclude_tools_when_tool_choice_none=flags.exclude_tools_when_tool_choice_none,
+        tool_parser=flags.tool_call_parser,
+        tool_strict_level=flags.tool_strict_level,
+        reasoning_parser=flags.reasoning_parser
+        or online.renderer.config.structured_outputs_config.reasoning_parser,
+        **newer,
+    )
