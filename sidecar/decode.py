@@ -62,6 +62,7 @@ class Body(msgspec.Struct, gc=False):
 class _ToTokenize(msgspec.Struct):
     prompt: msgspec.Raw = msgspec.Raw()
     messages: msgspec.Raw = msgspec.Raw()
+    continue_final_message: msgspec.Raw = msgspec.Raw()
 
 
 _decode_fields = msgspec.json.Decoder(_ToTokenize).decode
@@ -102,8 +103,10 @@ def _api_to_tokenize(text: bytes, limits: Limits) -> Api:
         return "chat"
     with suppress(ValueError, RecursionError):  # Python's parser takes more.
         given = _decode_fields(text)
-        if not (given.prompt and given.messages):
+        if not given.prompt:
             return "chat" if given.messages else "completion"
+        if not (given.messages or given.continue_final_message):  # A chat's check may refuse it.
+            return "completion"
     return "chat" if is_a_chat_to_tokenize(read_body(text, limits)) else "completion"
 
 

@@ -87,11 +87,12 @@ def test_a_count_of_megabytes(pair):
 
 @on("qwen2.5", "mistral", "gpt-oss")
 def test_a_prompt_far_past_the_context_is_not_tokenized_whole(pair):
+    system = {"role": "system", "content": prose() * 20}
     many = [
         {"role": ("user", "assistant")[n % 2], "content": f"{n} {prose()[:99_000]}"}
         for n in range(21)
     ]
-    for body in (chat(prose() * 20), chat("a" * 30_000_000), chat(*many)):
+    for body in (chat(prose() * 20), chat("a" * 30_000_000), chat(*many), chat(system, "Hi")):
         with pytest.raises(CallError, match=r"has far more|at least"):
             pair.client.chat(body)
 

@@ -9,7 +9,7 @@ from tokenside.client import CallError
 from tokenside.core.samples import TEXT
 from tokenside.providers.upstream.version import at_least
 
-from .support.bodies import calls, chat, look, picture, prose, result, tool
+from .support.bodies import calls, chat, look, picture, prose, result, tool, user
 from .support.conversations import conversations
 from .support.misses import agent
 from .support.pair import ROUTES, on
@@ -78,6 +78,8 @@ def test_tokenize_resumes_conversations(pair):
         chat("Hi", add_generation_prompt=True, continue_final_message=True),
         chat({"role": "user", "content": 5}),
         chat(),
+        chat("Hi", kv_transfer_params={"prompt_token_ids": [5, 6, 7]}),
+        {"prompt": "a", "continue_final_message": True, "add_generation_prompt": True},
     ):
         same(pair, "/tokenize", body)
 
@@ -95,6 +97,15 @@ def test_tokenize_past_the_context(pair):
 def test_tokenize_expands_images(pair):
     body = look(picture((300, 200)), picture(kind="png"))
     assert same(pair, "/tokenize", body, ["history", "image_layout"])["count"] > 70
+    if pair.name == "qwen2.5-vl":  # The limit is on the text alone.
+        body = look(*[picture((3584, 3584), "L", "png")] * 2, picture())
+        body["messages"].append(user(" 7" * 50_000))
+        assert same(pair, "/tokenize", body, ["image_layout"])["count"] > 131072
+
+
+@on("no-fast-paths")
+def test_the_stock_tokenizer_takes_all_that_is_within_the_limit(pair):
+    assert same(pair, "/tokenize", {"prompt": " information" * 100_000})["count"] == 100_000
 
 
 @on(*ENCODERS, "no-fast-paths")

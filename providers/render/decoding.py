@@ -8,6 +8,7 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ...core.errors import Reason, RequestError
 from ...core.json_text import read_body
+from ...core.limits import list_length
 from ...core.requests import DecodingRoute
 from ...core.settings import Limits
 from ..loading.optional import if_possible, unavailable
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ..upstream.decoding_routes import DecodingRoutes
 
 _SECONDS_A_BYTE = 1e-6  # A derender decodes and parses token by token.
+_SECONDS_A_REPLAYED_TOKEN = 1.5e-4  # For each chunk, a parser reads the whole answer again.
 
 
 class Decoder:
@@ -31,7 +33,11 @@ class Decoder:
             raise unavailable("This route")
         run.media.begin_render({}, None)
         run.media.supervisor.expect(len(text) * _SECONDS_A_BYTE)
-        return await self._routes.answer(route, read_body(text, self._limits))
+        body = read_body(text, self._limits)
+        if type(state := body.get("stream_state")) is dict:
+            replayed = list_length(state.get("output_token_ids"))
+            run.media.supervisor.expect(replayed * _SECONDS_A_REPLAYED_TOKEN)
+        return await self._routes.answer(route, body)
 
     @cached_property
     def _routes(self) -> "DecodingRoutes | None":

@@ -25,7 +25,9 @@ _WORD_END = re.compile(r"(?<=[^\W_])\W")
 _CHECKED_CHARS = 2048
 _MOST_TRIES = 16
 _UNCUT_TEXT_FOR_SLOW_TEXT = 8
-_COUNTED_CHARS = 1 << 16
+_COUNTED_CHARS = 4096
+"""Harmony takes time in the square of a word's length."""
+_SHORTEST_TO_COUNT_CHARS = 1 << 17
 _MOST_SECONDS_A_CHARACTER = 3e-7
 _FAR_OVER = 1.1
 """A prompt that is less over is left to vLLM, whose refusal gives its length."""
@@ -42,22 +44,24 @@ class PromptEncoder:
         self._tokens = 0
 
     def encode(self, text: str) -> bytes:
+        self.check(text)
+        if self._bound is None or len(text) <= _PART_CHARS:
+            ids = self._encode(text)
+        else:
+            ids = _encode_in_parts(text, self._encode, self._media.limits)
+        self._tokens += len(ids) // 4
+        return ids
+
+    def check(self, text: str) -> None:
+        """Call before encoding a text of the prompt in any other way."""
         room = self._most_tokens - self._tokens / _FAR_OVER
         if room < 0:
             raise self._refusal()
-        if len(text) <= _PART_CHARS:
-            ids = self._encode(text)
-        else:
+        if len(text) > _PART_CHARS:
             self._media.supervisor.expect(len(text) * _MOST_SECONDS_A_CHARACTER)
             is_worth_counting = len(text) > _CHARS_A_TOKEN_WORTH_COUNTING * room
             if is_worth_counting and is_far_over(text, room, self._count):
                 raise self._refusal()
-            if self._bound is None:
-                ids = self._encode(text)
-            else:
-                ids = _encode_in_parts(text, self._encode, self._media.limits)
-        self._tokens += len(ids) // 4
-        return ids
 
     def _count(self, text: str) -> int:
         return len(self._encode(text)) // 4
@@ -75,12 +79,12 @@ def context_of(params: TokenizeParams) -> float:
 
 def is_far_over(text: str, limit: float, count: Callable[[str], int]) -> bool:
     """Counts a long text in parts, to stop early. 30 MB of one letter would take 20 s."""
-    if len(text) < max(2 * limit, 2 * _COUNTED_CHARS):
+    if len(text) < max(2 * limit, _SHORTEST_TO_COUNT_CHARS):
         return False
     total = 0
     for start in range(0, len(text), _COUNTED_CHARS):
-        # A cut changes the count by a few tokens, so allow for far more than that.
-        total += count(text[start : start + _COUNTED_CHARS]) - 256
+        # A cut changes the count by a few tokens, so allow for more than that.
+        total += count(text[start : start + _COUNTED_CHARS]) - 16
         if total > _FAR_OVER * limit:
             return True
     return False

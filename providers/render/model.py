@@ -4,7 +4,7 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -24,6 +24,7 @@ from ..loading.adapters import as_request
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible
+from ..upstream.tokenize_limit import tokenize_limit
 from .counting import counting
 from .decoding import Decoder
 from .fast_forms import FastForms
@@ -63,9 +64,9 @@ class Model:
             process_state.forget_processor_template(config.model_config.tokenizer)
         load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
         renderer = load(config, flags, hash_model)
-        if_possible(
-            "the guard of the slow tokenizer", lambda: guard_tokenizer(renderer, settings.limits)
-        )
+        most_tokens = tokenize_limit(flags, config.model_config.max_model_len)
+        guard = partial(guard_tokenizer, renderer, settings.limits, most_tokens)
+        if_possible("the guard of the slow tokenizer", guard)
         self.stock = stock.build_serving(flags, renderer)
         if settings.models:
             process_state.give_own_parser(self.stock.online_renderer)

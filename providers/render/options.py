@@ -4,7 +4,7 @@ from typing import Any
 
 from ...core.errors import RequestError
 from ...core.json_text import write_ids
-from ...core.limits import check_reply_size
+from ...core.limits import check_reply_size, check_value_count
 from ...core.packed_ids import PackedIds
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
@@ -45,6 +45,7 @@ class OptionalFields:
                 _add_sources(result, body, run.media)
 
     def _token_strings(self, result: Rendered) -> list[str]:
+        check_value_count(len(result.token_ids) // 4, self._limits)
         pieces = self._tokenizer.convert_ids_to_tokens(PackedIds(result.token_ids)[:])
         return [one.decode(errors="replace") if type(one) is bytes else one for one in pieces]
 

@@ -13,7 +13,7 @@ from ...core.results import Rendered
 from ...core.settings import Limits
 from ..upstream.refusals import blaming_the_request, from_exception
 from ..upstream.serving import render_whole
-from ..upstream.token_routes import tokenize_whole
+from ..upstream.token_routes import tokenize_whole, without_limit
 from .block_hashes import BlockHasher
 from .fast_forms import FastForms
 from .options import OptionalFields
@@ -60,10 +60,11 @@ class Pipeline:
             laid_out = []
             if spec := await call.until_prompt_is_needed():
                 conversation = await stages.converser.converse(spec, parsed, run)
+                for_media = without_limit(spec) if request.only_tokens else spec
                 for text in await stages.templater.apply(spec, conversation, parsed, run):
                     limits = spec.tokenize_params
                     tokens = stages.tokenizer.tokenize(text, limits, parsed.trail, run)
-                    laid_out.append(stages.layout.lay_out(tokens, spec, parsed.payload, run))
+                    laid_out.append(stages.layout.lay_out(tokens, for_media, parsed.payload, run))
         results = await call.finish(laid_out)
         self._hasher.add_hashes(results, request, parsed, run)
         self._options.add_fields(results, request, parsed, run)

@@ -107,6 +107,8 @@ class Reader:
                 validated = validator_for(request.api, request.only_tokens)(body)
             except ValidationError as error:
                 raise from_validation(error) from None
+        if request.only_tokens and request.api == "messages":  # vLLM's model has dropped it.
+            vars(validated)["cache_salt"] = body.get("cache_salt")
         if request.api == "completion" and vars(validated).get("return_token_offsets"):
             prompts = validated.prompt if type(validated.prompt) is list else []
             check_offsets(prompts, self._config.max_model_len, self._settings.limits)

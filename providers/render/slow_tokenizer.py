@@ -21,10 +21,10 @@ _LONG_COUNT_CHARS = 1 << 16
 _PROMPTS_WITH_OFFSETS = 2
 
 
-def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
+def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int | None) -> None:
     """Call before the renderer is copied."""
     tokenizer, context = renderer.tokenizer, renderer.model_config.max_model_len
-    most_bytes = _most_bytes(context, limits)
+    most_bytes, most_tokens = _most_bytes(context, limits), max(context, tokenize_limit or 0)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
     def count(text: str) -> int:
@@ -53,7 +53,7 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits) -> None:
         )
         if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(text, params)):
             prompt["prompt_token_ids"] = ids
-        elif is_whole and params.max_input_tokens and params.max_input_tokens <= context:
+        elif is_whole and params.max_input_tokens and params.max_input_tokens <= most_tokens:
             if is_far_over(text, params.max_input_tokens, count):
                 raise past_the_context(params.max_total_tokens)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:

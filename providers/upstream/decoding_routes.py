@@ -11,6 +11,7 @@ from vllm.renderers.online_derenderer import OnlineDerenderer
 
 from ...core.requests import DecodingRoute, Json
 from .endpoints import Endpoint
+from .process_state import give_own_parser
 from .refusals import blaming_the_request
 from .token_routes import tokenization
 from .version import at_least
@@ -19,9 +20,10 @@ from .version import at_least
 class DecodingRoutes:
     def __init__(self, stock: ServingRender, flags: Namespace) -> None:
         self._tokenization = tokenization(stock)
+        give_own_parser(parsers := derenderer(stock, flags))
         self._state = {
             "serving_tokenization": self._tokenization,
-            "serving_derender": ServingDerender(stock.models, derenderer(stock, flags)),
+            "serving_derender": ServingDerender(stock.models, parsers),
         }
         self._endpoints: dict[DecodingRoute, Endpoint] = {
             "detokenize": Endpoint(tokenize.detokenize),

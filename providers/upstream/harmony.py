@@ -95,6 +95,11 @@ class HarmonyCalls:
         return self._harmony_messages(spec, [message.fresh() for message in opening])
 
     @staticmethod
+    def instructions_in(preamble: list[Any]) -> list[str]:
+        parts = [vars(part) for message in preamble for part in message.content]
+        return [part.get("instructions") or part.get("model_identity") or "" for part in parts]
+
+    @staticmethod
     def describe(messages: list[Any]) -> str:
         return "".join([message.to_json() for message in messages])
 

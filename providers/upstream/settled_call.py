@@ -79,6 +79,8 @@ class Settler:
             render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
         )
         spec, result = await call.until_prompt_is_needed(), await call.finish([_stand_in()])
+        if spec is None and not serving.online_renderer.use_harmony:
+            raise StepAside("token_ids")  # In `kv_transfer_params`.
         if spec is None:
             spec = PromptSpec(
                 [chat, result[0]], ChatParams(), token_limits(serving, chat, body), {}

@@ -1,6 +1,7 @@
 """vLLM's routes that want only a prompt's tokens: `/tokenize` and `/v1/messages/count_tokens`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,7 +18,7 @@ from vllm.renderers import TokenizeParams
 from ...core.packed_ids import pack
 from ...core.requests import Json
 from ...core.results import Rendered
-from .paused_call import PausedCall
+from .paused_call import PausedCall, PromptSpec
 from .refusals import unless_refused
 from .serving import check_model_name
 from .tokenize_limit import HAS_LIMIT, within_limit
@@ -86,6 +87,11 @@ async def render_for_tokens(serving: ServingRender, chat: Any, body: Any) -> tup
 def token_limits(serving: ServingRender, chat: Any, body: Any) -> TokenizeParams:
     asker = body if isinstance(body, TokenizeChatRequest) else chat
     return within_limit(asker.build_tok_params(serving.model_config), serving.tokenize_limit)
+
+
+def without_limit(spec: PromptSpec) -> PromptSpec:
+    """`--max-tokenize-tokens` binds a prompt only before its placeholders are expanded."""
+    return replace(spec, tokenize_params=replace(spec.tokenize_params, max_total_tokens=None))
 
 
 class TokensCall(PausedCall[list[Rendered]]):

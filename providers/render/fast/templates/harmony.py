@@ -45,6 +45,8 @@ class HarmonyTemplate:
             return (text, made, request), 5 * len(text)
 
         def encode_preamble(_: str) -> tuple[bytes, int]:
+            for instructions in calls.instructions_in(preamble):
+                texts.check(instructions)
             ids = calls.encode(preamble)
             return ids, len(ids)
 
@@ -52,7 +54,7 @@ class HarmonyTemplate:
             is_analysis, is_final_answer = calls.channel_of(message)
             # Reasoning may yet be dropped, so it does not count towards the context.
             own = PromptEncoder(calls.encode_text, inf, run.media) if is_analysis else texts
-            ids = calls.encode_one(message, request.cache_salt, own.encode)
+            ids = calls.encode_one(message, parsed.cache_salt, own.encode)
             return _Encoded(ids, is_analysis, is_final_answer)
 
         def encode(key: tuple[Message, Any]) -> tuple[list[_Encoded], int]:
