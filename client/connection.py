@@ -17,10 +17,17 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.dns_min_time_between_resolutions_ms", 1000),  # By default, 30 s would hide new replicas.
 ]
-_ONLY_HEALTHY = (
-    "grpc.service_config",
-    '{"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}',
-)
+_ONLY_HEALTHY = [
+    (
+        "grpc.service_config",
+        '{"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}}',
+    ),
+    # A replica whose machine is gone reports nothing, and only pings find that out.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 
 class CallError(Exception):
@@ -67,7 +74,7 @@ class _Settings:
         """`address` is HOST:PORT, unix:PATH, or dns:///NAME:PORT for replicas.
 
         `timeout` is in seconds, for each call. With `check_health`, which is the default for
-        replicas, calls go only to those that report themselves healthy.
+        replicas, calls go only to those that report themselves healthy, while there are any.
         """
         headers = {
             **(metadata or {}),
@@ -78,9 +85,24 @@ class _Settings:
             "metadata": tuple(headers.items()),
         }
         self._address, self._credentials = address, credentials
-        checks_health = is_a_pool(address) if check_health is None else check_health
-        self.channel = self._connect(address, [_ONLY_HEALTHY] if checks_health else [])
-        self._stub = self._stub_class(self.channel)
+        self.channel = self._connect(address, [])
+        self._channels = [self.channel]
+        """The one for calls is last."""
+        if is_a_pool(address) if check_health is None else check_health:
+            self._channels.append(self._connect(address, _ONLY_HEALTHY))
+        self._stubs = {channel: self._stub_class(channel) for channel in self._channels}
+
+    def best_channel(self) -> Any:
+        """`channel`, if no replica is healthy: one that drains still serves, and others say why."""
+        last = self._channels[-1]
+        return self.channel if last is self.channel or self._is_failing(last) else last
+
+    @property
+    def _stub(self) -> Any:
+        return self._stubs[self.best_channel()]
+
+    def _is_failing(self, channel: Any) -> bool:
+        raise NotImplementedError
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
         """A client on the same channel, whose calls also carry these headers."""
@@ -88,7 +110,7 @@ class _Settings:
         client._how = self._how | {"metadata": (*self._how["metadata"], *metadata.items())}
         return client
 
-    def _connect(self, address: str, more_options: list[tuple[str, str]]) -> Any:
+    def _connect(self, address: str, more_options: list[Any]) -> Any:
         options = [*_OPTIONS, *more_options]
         if self._credentials:
             return self._library.secure_channel(address, self._credentials, options)
@@ -103,7 +125,13 @@ class Blocking(_Settings):
     channel: grpc.Channel
 
     def close(self) -> None:
-        self.channel.close()
+        for channel in self._channels:
+            channel.close()
+
+    def _is_failing(self, channel: Any) -> bool:
+        # A blocking channel's public way to its state takes a thread.
+        state = channel._channel.check_connectivity_state(False)
+        return state == grpc.ChannelConnectivity.TRANSIENT_FAILURE.value[0]
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +145,11 @@ class Async(_Settings):
     channel: grpc.aio.Channel
 
     async def close(self) -> None:
-        await self.channel.close()
+        for channel in self._channels:
+            await channel.close()
+
+    def _is_failing(self, channel: Any) -> bool:
+        return channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE
 
     async def __aenter__(self) -> Self:
         return self

@@ -40,7 +40,9 @@ class GenerationClient(Blocking):
         with ExitStack() as stack:
             replicas = map(self._connect_to_replica, replicas_of(self._address))
             stubs = [GenerationServiceStub(stack.enter_context(one)) for one in replicas]
-            calls = [stub.Abort.future(request, **how) for stub in stubs or [self._stub]]
+            calls = [
+                stub.Abort.future(request, **how) for stub in stubs or [self._stubs[self.channel]]
+            ]
             errors = []
             for call in calls:
                 if (error := call.exception()) is None:
@@ -80,7 +82,9 @@ class AsyncGenerationClient(Async):
             stubs = [
                 GenerationServiceStub(await stack.enter_async_context(one)) for one in replicas
             ]
-            calls: list[Any] = [stub.Abort(request, **how) for stub in stubs or [self._stub]]
+            calls: list[Any] = [
+                stub.Abort(request, **how) for stub in stubs or [self._stubs[self.channel]]
+            ]
             errors = []
             for call in calls:
                 try:

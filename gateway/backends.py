@@ -12,29 +12,40 @@ from ..core.errors import Reason, RequestError
 T = TypeVar("T")
 Client = TypeVar("Client", AsyncRenderClient, AsyncGenerationClient)
 
+_MOST_TRIES = 3
+_TURNED_AWAY = ("NOT_READY", "ENGINE_BUSY")
+
 
 class Replicas(Generic[Client]):
     def __init__(self, name: str, kind: type[Client], address: str, **how: Any) -> None:
         self._name = name
-        self._healthy: Client = kind(address, check_health=True, **how)
-        # The last resort: one that is draining still serves, and one that is not says why.
-        self._any: Client = kind(address, check_health=False, **how)
+        self._client: Client = kind(address, check_health=True, **how)
 
-    async def call(self, headers: Mapping[str, str], ask: Callable[[Client], Awaitable[T]]) -> T:
-        """Asks again, and so another replica, if one is lost before `ask` returns."""
-        for client in (self._healthy, self._healthy, self._any):
+    async def call(
+        self,
+        headers: Mapping[str, str],
+        ask: Callable[[Client], Awaitable[T]],
+        may_repeat: bool = True,
+    ) -> T:
+        """Asks again, and so another replica, if one turns it away or is lost before it answers."""
+        client, has_lost_one = self._client.with_metadata(headers), False
+        for _ in range(_MOST_TRIES if may_repeat else 1):
             try:
-                return await ask(client.with_metadata(headers))
+                return await ask(client)
             except CallError as error:
                 refusal = self.as_refusal(error)
-                # WORKER_LOST comes after a retry of the sidecar's own.
-                if error.code != grpc.StatusCode.UNAVAILABLE or error.reason == "WORKER_LOST":
+                if error.code != grpc.StatusCode.UNAVAILABLE:
                     break
+                if error.reason not in _TURNED_AWAY:
+                    # The request may be what ends them. A sidecar has itself tried two workers.
+                    if has_lost_one or error.reason == "WORKER_LOST":
+                        break
+                    has_lost_one = True
         raise refusal
 
     async def any_is_healthy(self) -> bool:
-        check = health_pb2_grpc.HealthStub(self._healthy.channel).Check
         for _ in range(2):  # The first may reach one just as it goes.
+            check = health_pb2_grpc.HealthStub(self._client.best_channel()).Check
             try:
                 reply = await check(health_pb2.HealthCheckRequest(), timeout=2)
             except grpc.RpcError:
@@ -61,5 +72,4 @@ class Replicas(Generic[Client]):
         return RequestError(message, None, Reason.SERVICE_DOWN)
 
     async def close(self) -> None:
-        await self._healthy.close()
-        await self._any.close()
+        await self._client.close()

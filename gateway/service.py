@@ -86,14 +86,11 @@ class Gateway:
 
     async def _complete(self, path: str, call: Call, request: web.Request) -> web.StreamResponse:
         first, rest = await self._begin(path, call, request)
-        call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
         # A client that hangs up cancels this handler, and leaving the block ends its call.
         async with aclosing(rest):
             if first.headers["content-type"].startswith("text/event-stream"):
                 return await self._stream(path, call, request, first, rest)
-            with suppress(CallError):
-                await anext(rest, None)  # Or the service would count the call as cancelled.
-        return web.Response(body=first.body, headers=dict(first.headers))
+            return web.Response(body=await _body_of(first, rest), headers=dict(first.headers))
 
     async def _begin(
         self, path: str, call: Call, request: web.Request
@@ -114,7 +111,10 @@ class Gateway:
             replies = client.respond(asked)
             return await anext(replies), replies
 
-        return await self._generation.call(onward, until_first_reply)
+        call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
+        # The blocks of a remote prefill can be fetched only once.
+        may_repeat = b'"do_remote_prefill"' not in body
+        return await self._generation.call(onward, until_first_reply, may_repeat)
 
     def _check_choices(self, prompts: list[RenderedPrompt]) -> None:
         sampling = json.loads(prompts[0].generation.sampling_params_json)
@@ -129,14 +129,21 @@ class Gateway:
         response = web.StreamResponse(headers=dict(first.headers) | own_headers)
         unless_stalled = self._server.http.unless_stalled
         await response.prepare(request)
-        await unless_stalled(response.write(first.body))
+        await unless_stalled(response.write(await _body_of(first, rest)))
         try:
             async for reply in rest:
-                await unless_stalled(response.write(reply.body))
+                await unless_stalled(response.write(await _body_of(reply, rest)))
         except CallError as error:
             call.late_error = self._generation.as_refusal(error)
             await unless_stalled(response.write(APIS[path].error_events(call.late_error)))
         return response
+
+
+async def _body_of(reply: RespondResponse, rest: Replies) -> bytes:
+    if reply.last:
+        with suppress(CallError):
+            await anext(rest, None)  # Or a client that leaves with it would cancel the call.
+    return reply.body
 
 
 def _adopt_the_bodys_id(call: Call, body: bytes) -> None:

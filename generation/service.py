@@ -99,12 +99,13 @@ class Generation:
                 reply = exchange.reply(llm, self._engine.api_servers, headers, reserve_choices)
                 async with aclosing(reply):
                     is_first = True
-                    async for piece in reply:
+                    async for piece, last in reply:
+                        if last:
+                            _count(call, exchange.engine.usage, exchange.engine.first_token_at)
                         own_headers = exchange.reply_headers if is_first else None
-                        message = pb.RespondResponse(body=piece, headers=own_headers)
+                        message = pb.RespondResponse(body=piece, headers=own_headers, last=last)
                         await send(message.SerializeToString())
                         is_first = False
-            _count(call, exchange.engine.usage, exchange.engine.first_token_at)
 
     def _exchange(self, call: Call, asked: pb.RespondRequest) -> tuple["Exchange", dict[str, str]]:
         from ..providers.engine.exchange import Exchange

@@ -34,7 +34,7 @@ class GrpcServer:
     def __init__(self, settings: ServerSettings, calls: Calls) -> None:
         self._settings, self._calls = settings, calls
         self._services: list[str] = []
-        self._health = health.aio.HealthServicer()
+        self._health, self._stopping = health.aio.HealthServicer(), asyncio.Event()
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_lost_client)
         self.server = grpc.aio.server(options=list(_options(settings).items()))
 
@@ -68,6 +68,10 @@ class GrpcServer:
         await self.set_healthy(False)  # The health servicer starts out as SERVING.
         self._add_health_and_reflection()
         await self.server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        self._stopping.set()
+        await self.server.stop(grace_seconds)
 
     async def set_healthy(self, healthy: bool) -> None:
         states = health_pb2.HealthCheckResponse
@@ -133,6 +137,16 @@ class GrpcServer:
             )
             return await handle(request or health_pb2.HealthCheckRequest(), context)
 
+        async def watch(request: Any, context: Context) -> None:
+            """It never ends by itself, so it would hold up the server's end."""
+            watching = self._health.Watch(request, context)
+            tasks = [asyncio.create_task(one) for one in (watching, self._stopping.wait())]
+            try:
+                await next(asyncio.as_completed(tasks))
+            finally:
+                for task in tasks:
+                    task.cancel()
+
         async def questions(context: Context) -> AsyncIterator[Any]:
             kind = reflection_pb2.ServerReflectionRequest
             while (question := await self._read_apart(kind, context, Patience.ENDLESS)) is not None:
@@ -149,7 +163,7 @@ class GrpcServer:
             health.SERVICE_NAME,
             {
                 "Check": unary(partial(check_or_watch, self._health.Check), **how),
-                "Watch": stream(partial(check_or_watch, self._health.Watch), **how),
+                "Watch": stream(partial(check_or_watch, watch), **how),
             },
         )
 

@@ -125,4 +125,4 @@ class Server:
             await self.http.start(listener, None, admin=True)
 
     async def _drain(self) -> None:
-        await asyncio.gather(self.grpc.server.stop(self._settings.drain_timeout), self.http.stop())
+        await asyncio.gather(self.grpc.stop(self._settings.drain_timeout), self.http.stop())

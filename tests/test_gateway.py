@@ -214,6 +214,17 @@ def test_vllm_router_serves_a_chat_through_it(text):
 
 
 @TEXT
+def test_a_stream_that_is_read_to_its_end_counts_as_ok(text):
+    before = text[0].metrics()
+    for api in [*PATHS] * 4:
+        assert outcome(text[0], api, question(api, 2) | {"stream": True})
+    after = text[0].metrics()
+    grown = {key[1:]: after[key] - before[key] for key in after if "requests_total" in key[0]}
+    assert [grown["OK", path] for path in API_OF_PATH] == [4] * 4
+    assert grown["OK", "Respond", "generate"] == 16
+
+
+@TEXT
 def test_up_has_the_metrics_of_all_three(text):
     ask_for(text[0], "chat", question("chat", 1))
     wait_for(lambda: text[0].metrics()["tokenside_requests_total", "OK", "Respond", "generate"])
@@ -243,6 +254,9 @@ def test_errors_and_the_model_list(text):
             ask_for(
                 text[0], "messages", question("messages", 3) | {"top_k": 2**70, "temperature": 1}
             )
+    for field, value in (("conversation", "conv_a"), ("metadata", {"a": "\ud800"})):
+        status, reply = text[0].post("/v1/responses", question("responses", 3) | {field: value})
+        assert (status, reply["error"]["param"]) == (400, field)
     with pytest.raises(openai.NotFoundError, match="Stored responses"):
         ours.responses.retrieve("resp_a")
     with pytest.raises(openai.BadRequestError, match=r"38400 choices.*--max-choices"):

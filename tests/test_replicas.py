@@ -9,8 +9,10 @@ from types import SimpleNamespace
 
 import openai
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tokenside.client import AsyncGenerationClient, CallError, GenerationClient
+from tokenside.client import AsyncGenerationClient, CallError, GenerationClient, RenderClient
 from tokenside.v1.generation_pb2 import GenerateRequest
 
 from .support.bodies import chat
@@ -132,6 +134,37 @@ def test_what_the_flags_decide(fleet):
     assert anthropic_client(fleet.gateway).messages.count_tokens(**asked).input_tokens
     status, reply = fleet.gateway.post("/v1/messages", asked, {"x-api-key": "wrong"})
     assert (status, reply["error"]["type"]) == (401, "authentication_error")
+
+
+def test_a_frozen_replica_is_left_out(fleet):
+    frozen = fleet.replicas[0].processes()[0]
+    frozen.suspend()
+    try:
+        for _ in range(4):  # One of these waits until the pings have found it.
+            assert ask_for(fleet.gateway, "chat", SHORT | chat("Hi"), timeout=60).choices
+    finally:
+        frozen.resume()
+    before = answered(fleet.replicas[0], "Respond")
+    body = SHORT | chat("Hi")
+    wait_for(
+        lambda: (
+            ask_for(fleet.gateway, "chat", body)
+            and answered(fleet.replicas[0], "Respond") > before + 1
+        )
+    )
+
+
+def test_the_last_replica_serves_while_it_drains_and_a_watch_does_not_hold_it():
+    with Sidecar(SMOLLM, "--drain-delay", "3", "--drain-timeout", "60") as sidecar:
+        watch = HealthStub(sidecar.client.channel).Watch(HealthCheckRequest())
+        with RenderClient(f"ipv4:{sidecar.address}") as client:
+            assert client.tokenize("Hi")
+            assert next(watch).status == HealthCheckResponse.SERVING
+            sidecar.popen.terminate()
+            assert next(watch).status == HealthCheckResponse.NOT_SERVING
+            wait_for(lambda: client.best_channel() is client.channel, 2)
+            assert client.tokenize("Hi")
+        assert sidecar.popen.wait(30) == 0
 
 
 def test_a_killed_replica_fails_only_the_calls_that_it_had_begun_to_answer(fleet):

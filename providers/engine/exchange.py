@@ -3,15 +3,16 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from typing import Any, cast
+from typing import cast
 
 from starlette.responses import Response, StreamingResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
+from ...core.json_text import check_is_text
 from ...core.requests import Api, Json
-from ..upstream.api_servers import ENDPOINTS, ApiServers, Prepared, is_error_event
+from ..upstream.api_servers import ENDPOINTS, ApiServers, Prepared, is_closing_event, is_error_event
 from ..upstream.refusals import blaming_the_request
 from .guarded_engine import GuardedEngine
 from .inputs import engine_input
@@ -38,6 +39,8 @@ class Exchange:
         self, model: EngineModel, api: Api, body: Json, prompts: list[GenerationRequest]
     ) -> None:
         self._model, self._api, self._prompts = model, api, prompts
+        if api == "responses":
+            _check_for_responses(body)
         self._request = ENDPOINTS[api].validate(body)
         self._caught: Exception | None = None
         self.reply_headers: dict[str, str] = {}
@@ -61,8 +64,8 @@ class Exchange:
         servers: ApiServers,
         headers: Mapping[str, str],
         reserve_choices: Callable[[int], None],
-    ) -> AsyncGenerator[bytes]:
-        """The body, in pieces. Raises a refusal, and never gives one of vLLM's error events."""
+    ) -> AsyncGenerator[tuple[bytes, bool]]:
+        """Each piece of the body, and whether it is the last. An error is raised, and no event."""
         self.engine = GuardedEngine(engine, self._prompts[0].chunking, reserve_choices)
         state = servers.state_for(self._api, self.engine, self._prepared, self._remember)
         try:
@@ -75,7 +78,7 @@ class Exchange:
                     async for piece in pieces:
                         yield piece
             else:
-                yield bytes(response.body)
+                yield bytes(response.body), True
         finally:
             await self.engine.release()
 
@@ -86,25 +89,35 @@ class Exchange:
             task = asyncio.current_task()
             if task and task.cancelling():  # vLLM catches that, and returns an error.
                 raise asyncio.CancelledError from None
-            if failure := self.engine.failure or as_refusal(error):
+            cause = self.engine.dead_error if self.engine.errored else error
+            if failure := self.engine.failure or as_refusal(cause):
                 raise failure from None
+            if isinstance(error, RequestError) and error.status >= 500:  # Anthropic's route.
+                raise RuntimeError("vLLM's route failed") from self._caught or error
             if self.engine.first_token_at:  # The request was accepted, so a parser is at fault.
                 raise
             with blaming_the_request():
                 raise
 
-    async def _checked(self, events: AsyncGenerator[str]) -> AsyncGenerator[bytes]:
+    async def _checked(self, events: AsyncGenerator[str]) -> AsyncGenerator[tuple[bytes, bool]]:
         """Holds events back until the engine has taken the request, which it may still refuse."""
         held: list[str] = []
         async for event in events:
             if is_error_event(event) or self.engine.failure:
                 raise self.engine.failure or self._caught or RuntimeError("vLLM's stream failed")
             held.append(event)
-            if self.engine.first_token_at or event.startswith(":"):  # That keeps a client alive.
-                yield "".join(held).encode()
+            is_keep_alive = event.startswith(":")
+            if (self.engine.first_token_at or is_keep_alive) and not is_closing_event(event):
+                yield "".join(held).encode(), False
                 held.clear()
-        if held:
-            yield "".join(held).encode()
+        yield "".join(held).encode(), True
 
-    def _remember(self, error: Any) -> None:
+    def _remember(self, error: Exception) -> None:
         self._caught = error
+
+
+def _check_for_responses(body: Json) -> None:
+    if body.get("conversation"):  # vLLM lacks the field, and would answer without the history.
+        raise RequestError(f"conversation is not supported. {_NO_STORE}", "conversation")
+    for field in body.keys() - {"input"}:  # The reply repeats them.
+        check_is_text(body[field], field)

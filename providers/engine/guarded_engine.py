@@ -26,7 +26,6 @@ class GuardedEngine:
         self, engine: AsyncLLM, chunking: Chunking, reserve_choices: Callable[[int], None]
     ) -> None:
         self._engine, self._chunking, self._reserve_choices = engine, chunking, reserve_choices
-        self._ids: list[str] = []
         self._unfinished: set[str] = set()
         self._choices = 0
         self.usage = Usage(0)
@@ -55,26 +54,22 @@ class GuardedEngine:
             raise
         self._choices += params.n
         self.usage.prompt_tokens += len(prompt["prompt_token_ids"])
-        if request_id in _OPEN_IDS:
-            request_id += f"-{secrets.token_hex(4)}"
-        for ids in (_OPEN_IDS, self._unfinished):
-            ids.add(request_id)
-        self._ids.append(request_id)
         return self._in_chunks(prompt, params, request_id, options)
 
     async def release(self) -> None:
         """vLLM's generators, nested as they are, would free the engine only when collected."""
-        try:
-            if self._unfinished and not self._engine.errored:
-                await asyncio.shield(self._engine.abort(list(self._unfinished)))
-        finally:
-            _OPEN_IDS.difference_update(self._ids)
+        if self._unfinished and not self._engine.errored:
+            await asyncio.shield(self._engine.abort(list(self._unfinished)))
 
     async def _in_chunks(
         self, prompt: Json, params: SamplingParams, request_id: str, options: Json
     ) -> AsyncGenerator[RequestOutput]:
         sizes, start, is_first = self._chunking.sizes(), monotonic(), True
         size, chunk = next(sizes), None
+        if request_id in _OPEN_IDS:
+            request_id += f"-{secrets.token_hex(4)}"
+        _OPEN_IDS.add(request_id)
+        self._unfinished.add(request_id)
         outputs = outputs_of(self._engine, prompt, params, request_id, **options)
         try:
             async with aclosing(outputs):
@@ -85,8 +80,6 @@ class GuardedEngine:
                         chunk = result
                     else:
                         chunk.add(result, aggregate=True)
-                    if chunk.finished:
-                        self._unfinished.discard(request_id)
                     longest = max([len(one.token_ids) for one in chunk.outputs], default=0)
                     if chunk.finished or size == 1 or longest >= size:
                         yield chunk
@@ -94,6 +87,9 @@ class GuardedEngine:
         except RequestError as error:
             self._fail(error)
             raise
+        finally:  # `outputs` is closed, so the engine is done with it.
+            _OPEN_IDS.discard(request_id)
+            self._unfinished.discard(request_id)
 
     def _fail(self, error: RequestError) -> None:
         error.field = error.field and error.field.removeprefix("sampling.")  # `Generate`'s name.

@@ -34,6 +34,12 @@ _NAMES_IN_STATE: dict[Api, str] = {
     "responses": "openai_serving_responses",
 }
 _ERROR_EVENTS = 'data: {"error"', "event: error\n", "event: response.failed\n"
+_CLOSING_EVENTS = (
+    "data: [DONE]",
+    "event: message_stop\n",
+    "event: response.completed\n",
+    "event: response.incomplete\n",
+)
 
 
 class Prepared(NamedTuple):
@@ -93,6 +99,10 @@ class ApiServers:
 
 def is_error_event(event: str) -> bool:
     return event.startswith(_ERROR_EVENTS)
+
+
+def is_closing_event(event: str) -> bool:
+    return event.startswith(_CLOSING_EVENTS)
 
 
 def _giving(engine_inputs: list[Json], stock: OnlineRenderer) -> OnlineRenderer:
