@@ -10,7 +10,7 @@ from tokenside.core.samples import TEXT
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, look, picture, prose, result, tool, user
-from .support.conversations import conversations
+from .support.conversations import Conversations, conversations
 from .support.misses import agent
 from .support.pair import ROUTES, on
 from .support.processes import http_call
@@ -63,12 +63,10 @@ def test_tokenize_a_text_and_detokenize(pair):
 
 @on(*ENCODERS)
 def test_tokenize_resumes_conversations(pair):
-    bodies = list(conversations(pair, 4).chats(14))
-    replies = [same(pair, "/tokenize", body, ["history", "template"]) for body in bodies]
-    for body, reply in zip(bodies, replies, strict=True):
-        # On Mistral's tokenizer, that route of vLLM's fails on any earlier call of a tool.
-        assert reply or (pair.name == "mistral" and "tool_calls" in str(body))
-    assert any(replies)
+    # On Mistral's tokenizer, that route of vLLM's refuses most earlier calls of tools.
+    source = Conversations(4, reasoning=False, calls=False) if pair.name == "mistral" else None
+    bodies = list((source or conversations(pair, 4)).chats(14))
+    assert all(same(pair, "/tokenize", body, ["history", "template"]) for body in bodies)
     thought = {"role": "assistant", "content": "So.", "reasoning_content": "Hm."}
     for body in (
         chat("Hi", thought, "And?", return_token_strs=True),

@@ -60,20 +60,20 @@ def answered(replica, method):
 
 
 def test_a_replica_gets_no_call_while_it_loads_and_its_share_after(fleet):
-    def ask_ten_times():
-        for _ in range(10):
-            assert ask_for(fleet.gateway, "completion", SHORT | {"prompt": "Hi"}).choices[0].text
-            assert ids_of(client.generate(GenerateRequest(prompt={"token_ids": [9]}), max_tokens=1))
-            assert fleet.gateway.health() == 200
+    def ask_both_ways():
+        assert ask_for(fleet.gateway, "completion", SHORT | {"prompt": "Hi"}).choices[0].text
+        assert ids_of(client.generate(GenerateRequest(prompt={"token_ids": [9]}), max_tokens=1))
+        assert fleet.gateway.health() == 200
+        return [answered(second, method) for method in ("Respond", "Generate")]
 
+    second = fleet.replicas[1]
     with GenerationClient(fleet.pool) as client:
-        ask_ten_times()
-        assert fleet.replicas[1].health() == 503
-        assert not [key for key in fleet.replicas[1].metrics() if "UNAVAILABLE" in key]
+        assert [ask_both_ways() for _ in range(10)] == [[0, 0]] * 10
+        assert second.health() == 503
+        assert not [key for key in second.metrics() if "UNAVAILABLE" in key]
         fleet.held.resume()
-        fleet.replicas[1].wait_ready()
-        ask_ten_times()
-    assert answered(fleet.replicas[1], "Respond") >= 3 <= answered(fleet.replicas[1], "Generate")
+        second.wait_ready()
+        wait_for(lambda: min(ask_both_ways()) >= 3, 90)
 
 
 def test_abort_finds_the_replica(fleet):

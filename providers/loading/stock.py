@@ -12,7 +12,7 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from ..upstream.serving import Serving, default_template_options, hash_media_as
+from ..upstream.serving import Serving, chat_options, default_template_options, hash_media_as
 from ..upstream.tokenize_limit import tokenize_limit
 from .adapters import declared_adapters
 from .optional import if_possible
@@ -69,20 +69,10 @@ def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
     online = OnlineRenderer(
         config,
         renderer,
-        request_logger=None,
         chat_template=load_chat_template(flags.chat_template),
-        chat_template_content_format=flags.chat_template_content_format,
         default_chat_template_kwargs=default_template_options(flags, config),
-        trust_request_chat_template=flags.trust_request_chat_template,
         trust_request_mm_kwargs=flags.trust_request_mm_kwargs,
-        enable_auto_tools=flags.enable_auto_tool_choice,
-        exclude_tools_when_tool_choice_none=flags.exclude_tools_when_tool_choice_none,
-        tool_parser=flags.tool_call_parser,
-        tool_strict_level=flags.tool_strict_level,
-        # Some models bring a reasoning parser of their own.
-        reasoning_parser=flags.reasoning_parser
-        or renderer.config.structured_outputs_config.reasoning_parser,
-        reasoning_effort_map=flags.reasoning_effort_map,
+        **chat_options(flags, renderer),
     )
     serving = Serving(
         models, online, disabled_thinking_effort=flags.anthropic_disabled_thinking_effort

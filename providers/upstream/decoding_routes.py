@@ -13,6 +13,7 @@ from ...core.requests import DecodingRoute, Json
 from .endpoints import Endpoint
 from .process_state import give_own_parser
 from .refusals import blaming_the_request
+from .serving import chat_options
 from .token_routes import tokenization
 from .version import at_least
 
@@ -51,17 +52,8 @@ def derenderer(stock: ServingRender, flags: Namespace) -> OnlineDerenderer:
     return OnlineDerenderer(
         online.model_config,
         online.renderer,
-        request_logger=None,
         chat_template=online.chat_template,
-        chat_template_content_format=online.chat_template_content_format,
-        trust_request_chat_template=online.trust_request_chat_template,
         default_chat_template_kwargs=online.default_chat_template_kwargs,
-        reasoning_effort_map=flags.reasoning_effort_map,
-        enable_auto_tools=flags.enable_auto_tool_choice,
-        exclude_tools_when_tool_choice_none=flags.exclude_tools_when_tool_choice_none,
-        tool_parser=flags.tool_call_parser,
-        tool_strict_level=flags.tool_strict_level,
-        reasoning_parser=flags.reasoning_parser
-        or online.renderer.config.structured_outputs_config.reasoning_parser,
+        **chat_options(flags, online.renderer),
         **newer,
     )

@@ -1,10 +1,12 @@
 """`MistralRenderer.render_messages` in steps, on copies of mistral_common's objects."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from vllm.renderers import BaseRenderer, ChatParams
 
 from ...core.fast_paths import StepAside
@@ -19,8 +21,8 @@ class Hooks(Protocol):
 
     def text(self, text: str) -> list[int]: ...
 
-    def message(self, message: Any, early: bool, encode: Callable[[], list[int]]) -> list[int]:
-        """`early` says whether a user's message comes after it."""
+    def message(self, message: Any, place: Hashable, encode: Callable[[], list[int]]) -> list[int]:
+        """`place` is all else that its tokens depend on."""
 
     def neighbours(
         self, messages: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]
@@ -32,6 +34,19 @@ class Hooks(Protocol):
 
 class _Built(BaseException):
     """Carries mistral_common's request out past vLLM, which would log an `Exception`."""
+
+
+class _Same:
+    """A key that only the same object matches. Holding it keeps its `id` from being used again."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Same and other._value is self._value
 
 
 class MistralCalls:
@@ -46,6 +61,10 @@ class MistralCalls:
         self._renderer.tokenizer = tokenizer
 
     def tokenize(self, text: str) -> bytes:
+        if type(tekken := self._tokenizer) is Tekkenizer:  # Its `encode` loops over the tokens.
+            with suppress(UnicodeEncodeError):  # Only `encode` mends half of a surrogate pair.
+                ids = tekken._model.encode_to_numpy(text) + tekken.num_special_tokens
+                return ids.astype("<u4").tobytes()
         return pack(self._tokenizer.encode(text, bos=False, eos=False))
 
     def convert(self, message: Json) -> Any:
@@ -80,6 +99,15 @@ class MistralCalls:
             encode = partial(kind.encode_assistant_message, instruct, message, early)
             return hooks.message(message, early, encode)
 
+        def encode_question(message: Any, tools: Any, last: bool, first: bool, **more: Any) -> Any:
+            encode = partial(
+                kind.encode_user_message, instruct, message, tools, last, first, **more
+            )
+            if not (tools and (last or first)):  # Those are dumped with it, which takes long.
+                return encode()
+            place = last, first, more["system_prompt"], _Same(request)
+            return hooks.message(message, place, lambda: encode()[0]), [], []
+
         def merge(some: list[Any], role: Any, call_ids: list[str]) -> list[Any]:
             return hooks.neighbours(
                 some, call_ids, partial(merger._aggregate_role, some, role, call_ids)
@@ -92,6 +120,7 @@ class MistralCalls:
         instruct.tokenizer.encode = encode_text
         instruct.encode_tool_message = encode_result
         instruct.encode_assistant_message = encode_answer
+        instruct.encode_user_message = encode_question
         instruct.decode = lambda *_, **__: ""  # It decodes the whole prompt, for no reader.
         merger = stock._instruct_request_normalizer
         mistral._instruct_request_normalizer = _shallow_copy(merger)
@@ -100,9 +129,10 @@ class MistralCalls:
         own = mistral._chat_completion_request_validator = _shallow_copy(checks)
         own._validate_tools = lambda tools: hooks.tools(lambda: checks._validate_tools(tools))
         is_continued = vars(request.messages[0]).get("prefix")
-        request.messages = [*messages[:-1], *request.messages] if is_continued else messages
+        whole = [*messages[:-1], *request.messages] if is_continued else messages
         try:
-            return mistral.encode_chat_completion(request).tokens
+            with_messages = request.model_copy(update={"messages": whole})
+            return mistral.encode_chat_completion(with_messages).tokens
         finally:
             vars(instruct).clear()  # Its hooks refer back to it, and hold the last request's state.
 

@@ -18,6 +18,7 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import PlaceholderRangeInfo
 from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 from vllm.multimodal.processing import BaseMultiModalProcessor
+from vllm.renderers import BaseRenderer
 
 from ...core.errors import FatalError
 from ...core.json_text import check_is_text
@@ -111,6 +112,22 @@ def mm_payload_for(payload: Payload) -> str:
     if payload == "metadata" and not at_least(0, 35):
         return "tensors"  # There the metadata comes only beside the tensors.
     return "none" if payload == "source" else payload
+
+
+def chat_options(flags: Namespace, renderer: BaseRenderer) -> Json:
+    """The arguments that `OnlineRenderer` and `OnlineDerenderer` both take from the flags."""
+    own_parser = renderer.config.structured_outputs_config.reasoning_parser  # Some models have one.
+    return {
+        "request_logger": None,
+        "chat_template_content_format": flags.chat_template_content_format,
+        "trust_request_chat_template": flags.trust_request_chat_template,
+        "enable_auto_tools": flags.enable_auto_tool_choice,
+        "exclude_tools_when_tool_choice_none": flags.exclude_tools_when_tool_choice_none,
+        "tool_parser": flags.tool_call_parser,
+        "tool_strict_level": flags.tool_strict_level,
+        "reasoning_parser": flags.reasoning_parser or own_parser,
+        "reasoning_effort_map": flags.reasoning_effort_map,
+    }
 
 
 def default_template_options(flags: Namespace, config: ModelConfig) -> Json:

@@ -1,6 +1,6 @@
 """Mistral's encoder, which takes each of its steps once for each message, text or list of tools."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from sys import getsizeof
 from typing import Any
 
@@ -35,7 +35,16 @@ class MistralTemplate:
             converted = calls.convert(message.fresh())
             return converted, max(weigh(message.value, converted) - message.weight, 0)
 
-        request = calls.request(params, parsed.messages[-1].fresh())
+        def build_request(_: object) -> tuple[tuple[Any, object], int]:
+            made = calls.request(params, last.fresh())
+            # Holding the params keeps Python from giving their `id`, a part of the key, to others.
+            return (made, params), weigh(made)
+
+        # vLLM reads only the last message's role, unless that is an answer to be continued.
+        last = parsed.messages[-1]
+        role = last.value.get("role") if type(last.value) is dict else None
+        key = "request", id(params), role if role in ("user", "tool") else last
+        request, _params = memo.one(key, build_request)
         texts = PromptEncoder(calls.tokenize, context_of(spec.tokenize_params), run.media)
         steps = _RememberedSteps(texts, memo, params.chat_template_kwargs.get("tools"))
         ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
@@ -65,12 +74,12 @@ class _RememberedSteps:
 
         return self._stand_in(self._memo.one(text, tokenize))
 
-    def message(self, message: Any, early: bool, encode: Callable[[], list[int]]) -> list[int]:
+    def message(self, message: Any, place: Hashable, encode: Callable[[], list[int]]) -> list[int]:
         def encoded(_: object) -> tuple[tuple[bytes, Any], int]:
             ids = self.expand(encode())
             return (ids, message), len(ids)
 
-        return self._stand_in(self._memo.one(("message", id(message), early), encoded)[0])
+        return self._stand_in(self._memo.one(("message", id(message), place), encoded)[0])
 
     def neighbours(
         self, messages: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]
