@@ -60,11 +60,16 @@ class MemoryCap(threading.Thread):
         super().__init__(daemon=True)
         self._sidecar, self._cap_mb = sidecar, cap_mb
         self.peak_mb, self.done = 0.0, threading.Event()
+        self.at_the_peak = ""
+        """The MB of the front, the parent and each worker."""
 
     def run(self) -> None:
         while self.peak_mb < self._cap_mb and not self.done.wait(1):
-            self.peak_mb = max(self.peak_mb, sum(map(_most_mb, self._sidecar.processes())))
+            sizes = list(map(_most_mb, self._sidecar.processes()))
+            if sum(sizes) > self.peak_mb:
+                self.peak_mb, self.at_the_peak = sum(sizes), ", ".join(f"{mb:.0f}" for mb in sizes)
         if self.peak_mb >= self._cap_mb:
+            print(f"Killing the sidecar, whose processes had {self.at_the_peak} MB", flush=True)
             self._sidecar.popen.kill()
 
 

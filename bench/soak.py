@@ -181,7 +181,7 @@ def main() -> None:
     table(["Outcome", "Count"], sorted(counts.items()))
     table(["After requests", "Memory, MB"], soak.memory)
     print(f"Slowest health check: {soak.slowest_health * 1e3:.0f} ms")
-    print(f"Most memory: {cap.peak_mb:.0f} MB, under a cap of {_MEMORY_CAP_MB}")
+    print(f"Most memory: {cap.peak_mb:.0f} MB ({cap.at_the_peak}), under a cap of {_MEMORY_CAP_MB}")
     growth = max(mb for _, mb in soak.memory[2:5]) / soak.memory[1][1]
     if soak.counts["right"] != soak.total or soak.counts["unhealthy"] or growth > 1.05:
         sys.exit("The soak failed")

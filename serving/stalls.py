@@ -17,6 +17,7 @@ from .budget import Budget
 _TICK_SECONDS = 0.05
 _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
+_TICKS_BETWEEN_TRIMS, _MOST_KEPT_BYTES = 10, 128 * MIB
 
 
 class Patience(Enum):
@@ -40,7 +41,7 @@ class Stalls:
     def __init__(self, budget: Budget, timeout: float) -> None:
         self._budget, self._timeout = budget, timeout
         self._open: set[Transfer] = set()
-        self._tick = 0
+        self._tick = self._bytes_after_trim = 0
 
     def begin(
         self, drop: Callable[[RequestError], None], size: int | None, patience: Patience
@@ -67,7 +68,18 @@ class Stalls:
                 await asyncio.sleep(_TICK_SECONDS)
                 release_freed_memory()
                 usual_bytes = 0
+            if self._tick % _TICKS_BETWEEN_TRIMS == 0:
+                self._trim_if_bloated()
             self._tick += 1
+
+    def _trim_if_bloated(self) -> None:
+        """Each thread keeps what it has freed, so waves of stalled clients would add up."""
+        beside_budget = _resident_bytes() - self._budget.held
+        if beside_budget > self._bytes_after_trim + _MOST_KEPT_BYTES:
+            release_freed_memory()
+            self._bytes_after_trim = _resident_bytes() - self._budget.held
+        else:
+            self._bytes_after_trim = min(self._bytes_after_trim, beside_budget)
 
     def _drop_stalled(self, is_short_of_room: bool) -> None:
         for transfer in [one for one in self._open if one.patience is not Patience.ENDLESS]:
