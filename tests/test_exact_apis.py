@@ -98,6 +98,32 @@ def test_responses(pair):
         pair.refuses(base | body, api="responses")
 
 
+@on("qwen2.5", "qwen3.6", "mistral")
+def test_responses_items_at_the_edge_of_the_plain_ones(pair):
+    def variants(plain, *more):
+        odd_values = None, "", 1, "completed", "incomplete", "\ud83d", [], [{}]
+        yield from (plain | {key: value} for key in (*plain, *more) for value in odd_values)
+        yield from ({key: plain[key] for key in plain if key != gone} for gone in plain)
+
+    text = {"type": "output_text", "text": "Looking."}
+    said = {"type": "message", "role": "assistant", "content": [text]}
+    items = [
+        *variants(said, "id", "status", "phase"),
+        *(said | {"content": [part]} for part in variants(text, "annotations", "logprobs")),
+        *variants(CALL, "id", "status", "namespace"),
+        *variants(OUTPUT, "id", "status"),
+    ]
+    chance, question = random.Random(5), {"role": "user", "content": "Weather?"}
+    neighbours = [[], [said], [CALL], [CALL, OUTPUT], [said, question]]
+    for item in items if pair.name == "qwen2.5" else chance.sample(items, 20):
+        given = [question, *chance.choice(neighbours), item, *chance.choice(neighbours)]
+        body = named(pair) | {"request_id": "fixed", "input": given}
+        accepted = pair.stock.post(ROUTES["responses"], body)[0] == 200
+        continues = given[-1].get("status") == "incomplete"
+        aside = ["history", "reply", "template"] * continues
+        pair.renders_if(accepted, body, api="responses", may_step_aside=aside)
+
+
 @on("qwen2.5-vl", "pixtral")
 def test_images_in_both(pair):
     file = picture((200, 60))

@@ -65,9 +65,11 @@ def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRe
     made = {"type": "function_call", "call_id": call["id"], "name": "weather", "arguments": "{}"}
     output = {"type": "function_call_output", "call_id": call["id"], "output": "Snow"}
     listed = output | {"output": [{"type": "input_text", "text": "Rain"}]}
-    for steps in (1, 2):
+    said = {"type": "message", "role": "assistant"}
+    answer = said | {"content": [{"type": "output_text", "text": "It snows."}]}
+    for steps, more in ((1, []), (2, [made, listed, answer, question])):
         turns = [question, *[use, {"role": "user", "content": [outcome]}] * steps]
-        items = [question, made, output, made, listed][: 1 + 2 * steps]
+        items = [question, made, output, *more]
         bodies: dict[Api, Json] = {
             "completion": {"prompt": text + "And then? " * 5 * steps, "max_tokens": 5},
             "messages": {"messages": turns, "system": "Be brief.", "max_tokens": 5},

@@ -21,6 +21,7 @@ from ...core.requests import Json
 from ...core.weigh import weigh
 from .plain_anthropic import plain_chat_messages, plain_system_text
 from .plain_messages import as_validated, has_plain_parts, is_plain
+from .plain_responses import is_plain_output, plain_item
 from .serving import VALIDATORS, validator_for
 from .validators import failing_fast
 
@@ -189,16 +190,17 @@ class ResponsesForm(Form):
     def validate(self, items: list[Json]) -> list[Message]:
         if any(item.get("type") in _TOOL_ITEMS for item in items):
             raise StepAside("tool_changes")
-        # vLLM first builds the models of some items itself. pydantic would hold each of them
-        # against forty types, and then keep it, as it would a plain output.
-        parsed = ResponsesRequest.input_item_parsing({"input": items})["input"]
-        messages = []
-        for one, item in zip(parsed, items, strict=True):
-            is_final = type(one) is not dict or _is_plain_output(one)
-            messages.append(message := Message(one if is_final else _validated(item)))
-            # An assistant's neighbouring items merge.
-            message.ends_group = item.get("type") in _OUTPUTS or _is_clients_message(item)
-        return messages
+        return list(map(self._validated, items))
+
+    def _validated(self, item: Json) -> Message:
+        if self.converts and (plain := plain_item(item)):
+            message = Message(None)
+            (message.value, message.weight), message.is_plain = plain, True
+        else:
+            message = Message(_validated_item(item))
+        # An assistant's neighbouring items merge.
+        message.ends_group = item.get("type") in _OUTPUTS or _is_clients_message(item)
+        return message
 
     def check_last(self, item: Message) -> None:
         if responses.should_continue_final_message([item.value]):
@@ -217,27 +219,15 @@ class ResponsesForm(Form):
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
-def _validated(item: Json) -> Any:
+def _validated_item(item: Json) -> Any:
+    """vLLM first builds the models of some items itself.
+
+    pydantic would hold each of them against forty types, and then keep it, as it would an output.
+    """
+    (parsed,) = ResponsesRequest.input_item_parsing({"input": [item]})["input"]
+    if type(parsed) is not dict or is_plain_output(parsed):
+        return parsed
     return VALIDATORS["responses"]({"input": [item]}).input[0]
-
-
-def _is_plain_output(item: Json) -> bool:
-    return (
-        item.keys() == {"type", "call_id", "output"}
-        and item["type"] == "function_call_output"
-        and type(item["call_id"]) is str
-        and (type(item["output"]) is str or _is_plain_text(item["output"]))
-    )
-
-
-def _is_plain_text(parts: object) -> bool:
-    return type(parts) is list and all(
-        type(part) is dict
-        and part.keys() == {"type", "text"}
-        and part["type"] == "input_text"
-        and type(part["text"]) is str
-        for part in parts
-    )
 
 
 def _is_clients_message(fields: Json) -> bool:
