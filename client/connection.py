@@ -86,16 +86,14 @@ class _Settings:
         }
         self._address, self._credentials = address, credentials
         self.channel = self._connect(address, [])
-        self._channels = [self.channel]
-        """The one for calls is last."""
-        if is_a_pool(address) if check_health is None else check_health:
-            self._channels.append(self._connect(address, _ONLY_HEALTHY))
-        self._stubs = {channel: self._stub_class(channel) for channel in self._channels}
+        checks_health = is_a_pool(address) if check_health is None else check_health
+        self._healthy = self._connect(address, _ONLY_HEALTHY) if checks_health else self.channel
+        self._stubs = {one: self._stub_class(one) for one in {self.channel, self._healthy}}
 
     def best_channel(self) -> Any:
         """`channel`, if no replica is healthy: one that drains still serves, and others say why."""
-        last = self._channels[-1]
-        return self.channel if last is self.channel or self._is_failing(last) else last
+        healthy = self._healthy
+        return self.channel if healthy is self.channel or self._is_failing(healthy) else healthy
 
     @property
     def _stub(self) -> Any:
@@ -125,7 +123,7 @@ class Blocking(_Settings):
     channel: grpc.Channel
 
     def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._stubs:
             channel.close()
 
     def _is_failing(self, channel: Any) -> bool:
@@ -145,7 +143,7 @@ class Async(_Settings):
     channel: grpc.aio.Channel
 
     async def close(self) -> None:
-        for channel in self._channels:
+        for channel in self._stubs:
             await channel.close()
 
     def _is_failing(self, channel: Any) -> bool:

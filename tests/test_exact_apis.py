@@ -114,7 +114,8 @@ def test_responses_items_at_the_edge_of_the_plain_ones(pair):
         *variants(OUTPUT, "id", "status"),
     ]
     chance, question = random.Random(5), {"role": "user", "content": "Weather?"}
-    neighbours = [[], [said], [CALL], [CALL, OUTPUT], [said, question]]
+    thought = {"type": "reasoning", "id": "a", "summary": [{"type": "summary_text", "text": "Hm."}]}
+    neighbours = [[], [said], [CALL], [CALL, OUTPUT], [said, question], [thought]]
     for item in items if pair.name == "qwen2.5" else chance.sample(items, 20):
         given = [question, *chance.choice(neighbours), item, *chance.choice(neighbours)]
         body = named(pair) | {"request_id": "fixed", "input": given}

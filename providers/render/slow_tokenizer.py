@@ -27,11 +27,11 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int 
     most_bytes, most_tokens = _most_bytes(context, limits), max(context, tokenize_limit or 0)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
-    def count(text: str) -> int:
-        return len(tokenizer.encode(text, add_special_tokens=False))
-
     def encode(text: str, add_special_tokens: bool = False) -> bytes:
         return pack(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def count(text: str) -> int:
+        return len(encode(text)) // 4
 
     def in_parts(text: str, params: TokenizeParams) -> list[int] | None:
         """None if the tokenizer does more than put its special tokens around a text."""

@@ -36,7 +36,7 @@ class _Built(BaseException):
     """Carries mistral_common's request out past vLLM, which would log an `Exception`."""
 
 
-class _Same:
+class Same:
     """A key that only the same object matches. Holding it keeps its `id` from being used again."""
 
     def __init__(self, value: object) -> None:
@@ -46,7 +46,7 @@ class _Same:
         return id(self._value)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Same and other._value is self._value
+        return type(other) is Same and other._value is self._value
 
 
 class MistralCalls:
@@ -105,7 +105,7 @@ class MistralCalls:
             )
             if not (tools and (last or first)):  # Those are dumped with it, which takes long.
                 return encode()
-            place = last, first, more["system_prompt"], _Same(request)
+            place = last, first, more["system_prompt"], Same(request)
             return hooks.message(message, place, lambda: encode()[0]), [], []
 
         def merge(some: list[Any], role: Any, call_ids: list[str]) -> list[Any]:

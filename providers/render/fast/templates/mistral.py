@@ -11,7 +11,7 @@ from .....core.requests import Json
 from .....core.weigh import weigh
 from ....upstream.conversation import Conversation
 from ....upstream.forms import Message
-from ....upstream.mistral import MistralCalls
+from ....upstream.mistral import MistralCalls, Same
 from ....upstream.paused_call import PromptSpec
 from ...long_text import PromptEncoder, context_of
 from ...memory.memo import Memo
@@ -35,16 +35,15 @@ class MistralTemplate:
             converted = calls.convert(message.fresh())
             return converted, max(weigh(message.value, converted) - message.weight, 0)
 
-        def build_request(_: object) -> tuple[tuple[Any, object], int]:
+        def build_request(_: object) -> tuple[Any, int]:
             made = calls.request(params, last.fresh())
-            # Holding the params keeps Python from giving their `id`, a part of the key, to others.
-            return (made, params), weigh(made)
+            return made, weigh(made)
 
         # vLLM reads only the last message's role, unless that is an answer to be continued.
         last = parsed.messages[-1]
         role = last.value.get("role") if type(last.value) is dict else None
-        key = "request", id(params), role if role in ("user", "tool") else last
-        request, _params = memo.one(key, build_request)
+        key = "request", Same(params), role if role in ("user", "tool") else last
+        request = memo.one(key, build_request)
         texts = PromptEncoder(calls.tokenize, context_of(spec.tokenize_params), run.media)
         steps = _RememberedSteps(texts, memo, params.chat_template_kwargs.get("tools"))
         ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
