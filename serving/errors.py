@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, NoReturn
 
 import grpc
 from aiohttp import web
@@ -11,9 +10,9 @@ from grpc_status import rpc_status
 
 from ..core.errors import RequestError, printable
 from ..core.json_text import write
+from .grpc_core import Status
 
 DOMAIN = "tokenside"
-Context = grpc.aio.ServicerContext[Any, Any]
 ErrorShape = Callable[[RequestError], bytes]
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -24,7 +23,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-async def abort(context: Context, error: RequestError, request_id: str) -> NoReturn:
+def grpc_status(error: RequestError, request_id: str) -> Status:
     code = grpc.StatusCode[error.reason.code]
     message = error.message
     field = printable(error.field or "").removeprefix("body.")
@@ -40,7 +39,7 @@ async def abort(context: Context, error: RequestError, request_id: str) -> NoRet
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain=DOMAIN, metadata=metadata)
     )
     sent = rpc_status.to_status(status)
-    await context.abort(sent.code, sent.details, sent.trailing_metadata)
+    return Status(sent.code, sent.details, sent.trailing_metadata)
 
 
 def error_json(error: RequestError) -> bytes:

@@ -1,24 +1,21 @@
-"""The gRPC listeners, with health and reflection. Handlers take and give bytes.
-
-Every method is registered as if it took a stream. The wire is the same, and its request is then
-read by the handler, which can refuse or drop the client first.
-"""
+"""The gRPC listeners, with health and reflection. Handlers take and give bytes."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from ..core.errors import RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
-from .errors import Context, abort
+from .errors import grpc_status
+from .grpc_core import CoreServer, Rpc, Status
 from .hang_up import hang_up_soon
 from .inflate import inflate, looks_compressed
 from .messages import parse
@@ -26,6 +23,7 @@ from .stalls import Patience
 
 Unary = Callable[[Call, bytes], Awaitable[bytes]]
 Stream = Callable[[Call, bytes, Callable[[bytes], Awaitable[None]]], Awaitable[None]]
+Handler = Callable[[Rpc], Awaitable[None]]
 
 _MOST_PENDING_CALLS = 100_000
 
@@ -34,40 +32,37 @@ class GrpcServer:
     def __init__(self, settings: ServerSettings, calls: Calls) -> None:
         self._settings, self._calls = settings, calls
         self._services: list[str] = []
+        self._handlers: dict[str, Handler] = {}
         self._health, self._stopping = health.aio.HealthServicer(), asyncio.Event()
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_lost_client)
-        self.server = grpc.aio.server(options=list(_options(settings).items()))
+        self.server = CoreServer(_options(settings), self._serve)
 
-    def add_service(
-        self, service: ServiceDescriptor, handlers: Mapping[str, "grpc.RpcMethodHandler[Any, Any]"]
-    ) -> None:
+    def add_service(self, service: ServiceDescriptor, handlers: Mapping[str, Handler]) -> None:
         self._services.append(service.full_name)
         self._register(service.full_name, handlers)
 
-    def unary(self, method: str, handle: Unary) -> "grpc.RpcMethodHandler[Any, Any]":
-        async def answer(call: Call, context: Context) -> bytes:
-            reply = await handle(call, await self._request(call, context))
+    def unary(self, method: str, handle: Unary) -> Handler:
+        async def answer(call: Call, rpc: Rpc) -> bytes:
+            reply = await handle(call, await self._request(call, rpc))
             call.holding.resize(2 * len(reply), is_reply=True)  # gRPC makes a copy.
-            self._hold_until_read(call, context, len(reply))
             return reply
 
-        return grpc.stream_unary_rpc_method_handler(self._served(method, answer))
+        return partial(self._serve_call, method, answer)
 
-    def stream(self, method: str, handle: Stream) -> "grpc.RpcMethodHandler[Any, Any]":
-        async def answer(call: Call, context: Context) -> None:
+    def stream(self, method: str, handle: Stream) -> Handler:
+        async def answer(call: Call, rpc: Rpc) -> None:
             async def send(reply: bytes) -> None:
                 call.holding.resize(0)  # The request has been taken in.
-                await self._calls.unless_stalled(context.write(reply), Patience.TIMEOUT)
+                await self._calls.unless_stalled(rpc.write(reply), Patience.TIMEOUT)
 
-            await handle(call, await self._request(call, context), send)
+            await handle(call, await self._request(call, rpc), send)
             call.holding.resize(0)
 
-        return grpc.stream_stream_rpc_method_handler(self._served(method, answer))
+        return partial(self._serve_call, method, answer)
 
     async def start(self) -> None:
         await self.set_healthy(False)  # The health servicer starts out as SERVING.
         self._add_health_and_reflection()
-        await self.server.start()
+        self.server.start()
 
     async def stop(self, grace_seconds: float) -> None:
         self._stopping.set()
@@ -78,115 +73,115 @@ class GrpcServer:
         for name in ("", *self._services):
             await self._health.set(name, states.SERVING if healthy else states.NOT_SERVING)
 
-    def _served(
-        self, method: str, answer: Callable[[Call, Context], Awaitable[Any]]
-    ) -> Callable[[object, Context], Awaitable[Any]]:
+    async def _serve(self, rpc: Rpc) -> None:
+        if handler := self._handlers.get(rpc.method):
+            await handler(rpc)
+        else:
+            await rpc.finish(Status(grpc.StatusCode.UNIMPLEMENTED, "Method not found!"))
+
+    async def _serve_call(
+        self, method: str, answer: Callable[[Call, Rpc], Awaitable[bytes | None]], rpc: Rpc
+    ) -> None:
         calls = self._calls
+        call = calls.begin(method, rpc.headers)
+        if rpc.seconds_left is not None:
+            call.deadline = call.start + rpc.seconds_left
+        try:
+            calls.admit(call)
+            reply = await answer(call, rpc)
+        except BaseException as error:
+            call.holding.resize(0)
+            return await rpc.finish(grpc_status(calls.fail(call, error), call.id))
+        calls.end(call)
+        await (rpc.finish() if reply is None else self._hold_until_read(call, rpc, reply))
 
-        async def serve(_requests: object, context: Context) -> Any:
-            headers = cast(dict[str, str], dict(context.invocation_metadata() or ()))
-            call = calls.begin(method, headers)
-            if (remaining := context.time_remaining()) is not None:
-                call.deadline = call.start + remaining
-            try:
-                calls.admit(call)
-                reply = await answer(call, context)
-            except BaseException as error:
-                call.holding.resize(0)
-                await abort(context, calls.fail(call, error), call.id)
-            calls.end(call)
-            return reply
+    async def _hold_until_read(self, call: Call, rpc: Rpc, reply: bytes) -> None:
+        stalls = self._calls.stalls
+        transfer = stalls.begin(
+            lambda _why: hang_up_soon(rpc.peer()), len(reply), Patience.WHILE_THERE_IS_ROOM
+        )
+        try:
+            await rpc.finish(last_message=reply)
+        finally:
+            stalls.end(transfer)
+            call.holding.resize(0)
 
-        return serve
-
-    async def _request(self, call: Call, context: Context) -> bytes:
-        if (request := await self._next_message(call, context, Patience.TIMEOUT)) is None:
+    async def _request(self, call: Call, rpc: Rpc) -> bytes:
+        if (request := await self._next_message(call, rpc, Patience.TIMEOUT)) is None:
             raise RequestError("The call has no message.")
         return request
 
-    async def _next_message(self, call: Call, context: Context, patience: Patience) -> bytes | None:
-        message = await self._calls.unless_stalled(context.read(), patience, None)
-        if not isinstance(message, bytes):
+    async def _next_message(self, call: Call, rpc: Rpc, patience: Patience) -> bytes | None:
+        if (message := await self._calls.unless_stalled(rpc.read(), patience, None)) is None:
             return None
         call.holding.resize(len(message))
         if looks_compressed(message):
             return await inflate(message, call.holding, self._settings)
         return message
 
-    def _hold_until_read(self, call: Call, context: Context, size: int) -> None:
-        stalls, task = self._calls.stalls, asyncio.current_task()
-        transfer = stalls.begin(
-            lambda _why: hang_up_soon(context.peer()), size, Patience.WHILE_THERE_IS_ROOM
-        )
-
-        def release(_task: object) -> None:
-            stalls.end(transfer)
-            call.holding.resize(0)
-
-        assert task  # It ends once the reply has left.
-        task.add_done_callback(release)
-
     def _add_health_and_reflection(self) -> None:
         """These need no key and are not counted, but their messages are read with the same care."""
         names = [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflect = reflection.aio.ReflectionServicer(names).ServerReflectionInfo
 
-        async def check_or_watch(handle: Any, _requests: object, context: Context) -> Any:
-            request = await self._read_apart(
-                health_pb2.HealthCheckRequest, context, Patience.TIMEOUT
-            )
-            return await handle(request or health_pb2.HealthCheckRequest(), context)
+        async def health_request(rpc: Rpc) -> Any:
+            kind = health_pb2.HealthCheckRequest
+            return await self._read_apart(kind, rpc, Patience.TIMEOUT) or kind()
 
-        async def watch(request: Any, context: Context) -> None:
+        async def check(rpc: Rpc) -> None:
+            reply = await self._health.Check(await health_request(rpc), _Context(rpc))
+            await rpc.finish(last_message=reply.SerializeToString())
+
+        async def watch(rpc: Rpc) -> None:
             """It never ends by itself, so it would hold up the server's end."""
-            watching = self._health.Watch(request, context)
+            watching = self._health.Watch(await health_request(rpc), _Context(rpc))
             tasks = [asyncio.create_task(one) for one in (watching, self._stopping.wait())]
             try:
                 await next(asyncio.as_completed(tasks))
             finally:
                 for task in tasks:
                     task.cancel()
+            await rpc.finish()
 
-        async def questions(context: Context) -> AsyncIterator[Any]:
+        async def questions(rpc: Rpc) -> AsyncIterator[Any]:
             kind = reflection_pb2.ServerReflectionRequest
-            while (question := await self._read_apart(kind, context, Patience.ENDLESS)) is not None:
+            while (question := await self._read_apart(kind, rpc, Patience.ENDLESS)) is not None:
                 yield question
 
-        async def describe(_requests: object, context: Context) -> None:
-            async for reply in reflect(questions(context), context):
-                await context.write(reply)
+        async def describe(rpc: Rpc) -> None:
+            async for reply in reflect(questions(rpc), None):
+                await rpc.write(reply.SerializeToString())
+            await rpc.finish()
 
-        how: Any = {"response_serializer": lambda reply: reply.SerializeToString()}
-        unary, stream = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
-        self._register(reflection.SERVICE_NAME, {"ServerReflectionInfo": stream(describe, **how)})
-        self._register(
-            health.SERVICE_NAME,
-            {
-                "Check": unary(partial(check_or_watch, self._health.Check), **how),
-                "Watch": stream(partial(check_or_watch, watch), **how),
-            },
-        )
+        self._register(reflection.SERVICE_NAME, {"ServerReflectionInfo": describe})
+        self._register(health.SERVICE_NAME, {"Check": check, "Watch": watch})
 
-    async def _read_apart(self, kind: Any, context: Context, patience: Patience) -> Any:
+    async def _read_apart(self, kind: Any, rpc: Rpc, patience: Patience) -> Any:
         call = self._calls.begin("", {})
         try:
-            message = await self._next_message(call, context, patience)
+            message = await self._next_message(call, rpc, patience)
             return None if message is None else parse(kind, message)
         except RequestError as error:
-            await abort(context, error, call.id)
+            refusal = grpc_status(error, call.id)
         finally:
             call.holding.resize(0)
+        await rpc.abort(refusal)
 
-    def _register(
-        self, service: str, handlers: Mapping[str, "grpc.RpcMethodHandler[Any, Any]"]
-    ) -> None:
-        generic = grpc.method_handlers_generic_handler(service, dict(handlers))
-        self.server.add_generic_rpc_handlers([generic])
+    def _register(self, service: str, handlers: Mapping[str, Handler]) -> None:
+        self._handlers |= {f"/{service}/{name}": one for name, one in handlers.items()}
 
 
-def _is_not_about_a_lost_client(record: logging.LogRecord) -> bool:
-    """grpcio logs an error if a connection closes in the middle of a reply."""
-    return "ExecuteBatchError" not in record.getMessage()
+class _Context:
+    """As much of `grpc.aio`'s context as the health servicer uses."""
+
+    def __init__(self, rpc: Rpc) -> None:
+        self._rpc = rpc
+
+    async def write(self, message: Message) -> None:
+        await self._rpc.write(message.SerializeToString())
+
+    async def abort(self, code: grpc.StatusCode) -> NoReturn:
+        await self._rpc.abort(Status(code))
 
 
 def _options(settings: ServerSettings) -> dict[str, int]:

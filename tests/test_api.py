@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from importlib.metadata import version
 
 import grpc
@@ -17,7 +18,7 @@ from tokenside.v1.request_pb2 import Chat, Completion, ContentPart, Media, Messa
 
 from .support.bodies import chat, look, picture, text
 from .support.pair import on
-from .support.processes import http_call
+from .support.processes import http_call, wait_for
 
 HI = Message(role="user", content="Hi")
 
@@ -182,6 +183,30 @@ def test_http_errors_have_vllms_shape(pair):
         pair.sidecar.post(route, body, {"Content-Type": "application/json; charset=utf-8"})[0]
         == 200
     )
+
+
+@on("qwen2.5")
+def test_calls_of_unusual_shapes(pair):
+    channel, path = pair.client.channel, "/tokenside.v1.RenderService/RenderChat"
+    request = render_pb2.RenderChatRequest(chat=Chat(messages=[HI])).SerializeToString()
+    expected = pair.client.chat(chat("Hi")).token_ids
+
+    def late():
+        time.sleep(0.1)
+        yield request
+
+    call = channel.stream_unary(path, None, render_pb2.RenderChatResponse.FromString)
+    headers = [("trace-bin", b"\xff\x00"), ("twice", "a"), ("twice", "b")]
+    for messages in (late(), iter([request, b"not read"])):
+        assert call(messages, timeout=10, metadata=headers).prompt.token_ids == expected
+    with pytest.raises(grpc.RpcError, match="The call has no message"):
+        call(iter([]), timeout=10)
+    with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+        channel.unary_unary(f"{path}s")(request, timeout=10)
+    for _ in range(200):
+        channel.unary_unary(path).future(request).cancel()
+    assert call(iter([request])).prompt.token_ids == expected  # With no deadline.
+    wait_for(lambda: pair.sidecar.metrics()["tokenside_queue_bytes"] == 0)
 
 
 @on("qwen2.5")
