@@ -76,9 +76,9 @@ class Calls:
         call_id = given or f"{random.getrandbits(64):016x}"
         return Call(method, headers, given or None, call_id, monotonic(), Holding(self.budget))
 
-    def admit(self, call: Call) -> None:
+    def admit(self, headers: Mapping[str, str]) -> None:
         if self._settings.api_key:
-            check_api_key(self._settings.api_key, call.headers)
+            check_api_key(self._settings.api_key, headers)
         if not self.ready:
             raise RequestError(
                 "The server is still starting. Wait for its health check.", None, Reason.NOT_READY

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
-from time import time
+from time import monotonic, time
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import grpc
@@ -19,7 +19,7 @@ from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_Job = Callable[[], None] | None
+_Job = Callable[[], object] | None
 """What the loop must do about an event. A step's tag is the function that makes this of it."""
 
 _NO_FLAGS = 0
@@ -44,14 +44,19 @@ class Rpc:
         """Runs on the polling thread."""
         self.method: str = event.call_details.method.decode(errors="replace")
         self.headers: Mapping[str, str] = dict(event.invocation_metadata or ())
-        deadline = event.call_details.deadline
-        self.seconds_left: float | None = deadline - time() if deadline < _NEVER else None
+        wall_time: float = event.call_details.deadline
+        self.deadline = wall_time - time() + monotonic() if wall_time < _NEVER else None
+        """On the clock of `time.monotonic`."""
         self._call, self._loop = event.call, loop
         self._task: asyncio.Task[None] | None = None
         self._has_sent_headers = self._has_finished = False
         closing = cygrpc.ReceiveCloseOnServerOperation(_NO_FLAGS)
         self._call.start_server_batch((closing,), self._on_close)
-        self._first_read: asyncio.Future[Any] | None = self._receive()
+        self._first_read: asyncio.Future[bytes | None] | None = None
+
+    def begin_reading(self) -> None:
+        """Runs on the polling thread, before the loop has the call."""
+        self._first_read = self._receive()
 
     def peer(self) -> str:
         return self._call.peer().decode() if self._call else ""
@@ -67,12 +72,12 @@ class Rpc:
 
     async def finish(self, status: Status = _OK, last_message: bytes | None = None) -> None:
         """Returns once all has left, or the client has."""
-        self._has_finished = True
         code, details, trailers = status.code.value[0], status.details, status.trailing_metadata
         steps = [cygrpc.SendStatusFromServerOperation(trailers, code, details.encode(), _NO_FLAGS)]
         if last_message is not None:
             steps.insert(0, cygrpc.SendMessageOperation(last_message, _NO_FLAGS))
-        await self._send(*steps)
+        sending, self._has_finished = self._send(*steps), True
+        await sending
 
     async def abort(self, status: Status) -> NoReturn:
         await self.finish(status)
@@ -103,24 +108,36 @@ class Rpc:
         return done
 
     def _on_close(self, event: Any) -> _Job:
-        return self._cancel if event.batch_operations[0].cancelled() else None
+        if not event.batch_operations[0].cancelled():
+            return None
+        # A task that is cancelled before its first step never runs, so the call would go uncounted.
+        return partial(self._loop.call_soon, self._cancel)
 
     def _cancel(self) -> None:
         if self._task and not self._has_finished:
             self._task.cancel()
 
-    def _release(self, _task: object) -> None:
+    def _release(self, task: asyncio.Task[None]) -> None:
         """The server cannot stop while anything holds one of gRPC's calls."""
-        if not self._has_finished:
+        if not self._has_finished and task.cancelled():
             self._call.cancel()
+        elif not self._has_finished:
+            log.error("A gRPC call ended with no status", exc_info=task.exception())
+            self._call.cancel(cygrpc.StatusCode.internal, b"The server failed. Its log says why.")
         self._call = self._task = self._first_read = None
 
 
 class CoreServer:
     def __init__(
-        self, options: Mapping[str, int], serve: Callable[[Rpc], Coroutine[Any, Any, None]]
+        self,
+        options: Mapping[str, int],
+        serve: Callable[[Rpc], Coroutine[Any, Any, None]],
+        is_welcome: Callable[[Rpc], bool],
     ) -> None:
-        self._serve, self._tasks = serve, set[asyncio.Task[None]]()
+        """`is_welcome` runs on the polling thread. If it says no, only `serve` can start a read."""
+        self._serve, self._is_welcome = serve, is_welcome
+        self._tasks = set[asyncio.Task[None]]()
+        self._calls_arrived = self._calls_begun = 0  # Each is written by one thread.
         self._loop = asyncio.get_running_loop()
         self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(tuple(options.items()), False)
@@ -151,6 +168,9 @@ class CoreServer:
             self._server.cancel_all_calls()
             await self._stopped.wait()
         self._thread.join()
+        for task in self._tasks:  # Their last events can come after the server's.
+            if not task.cancelling():
+                task.cancel()
 
     def _poll(self) -> None:
         while self._is_polling:
@@ -175,13 +195,21 @@ class CoreServer:
         if event.tag is not _NEW_CALL:
             return event.tag(event)
         self._ask_for_a_call()
-        return partial(self._begin, Rpc(event, self._loop)) if event.success else None
+        if not event.success:
+            return None
+        rpc = Rpc(event, self._loop)
+        # Nothing watches the memory of a call that the loop has not seen, so only one may read.
+        if self._calls_arrived == self._calls_begun and self._is_welcome(rpc):
+            rpc.begin_reading()
+        self._calls_arrived += 1
+        return partial(self._begin, rpc)
 
     def _ask_for_a_call(self) -> None:
         with suppress(ValueError):  # The server is stopping.
             self._server.request_call(self._queue, self._queue, _NEW_CALL)
 
     def _begin(self, rpc: Rpc) -> None:
+        self._calls_begun += 1
         self._tasks.add(task := rpc.run(self._serve(rpc)))
         task.add_done_callback(self._tasks.discard)
 

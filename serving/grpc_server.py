@@ -34,7 +34,7 @@ class GrpcServer:
         self._services: list[str] = []
         self._handlers: dict[str, Handler] = {}
         self._health, self._stopping = health.aio.HealthServicer(), asyncio.Event()
-        self.server = CoreServer(_options(settings), self._serve)
+        self.server = CoreServer(_options(settings), self._serve, self._is_welcome)
 
     def add_service(self, service: ServiceDescriptor, handlers: Mapping[str, Handler]) -> None:
         self._services.append(service.full_name)
@@ -73,6 +73,14 @@ class GrpcServer:
         for name in ("", *self._services):
             await self._health.set(name, states.SERVING if healthy else states.NOT_SERVING)
 
+    def _is_welcome(self, rpc: Rpc) -> bool:
+        """A call that will be refused must not get to send its message."""
+        try:
+            self._calls.admit(rpc.headers)
+        except RequestError:
+            return False
+        return rpc.method in self._handlers
+
     async def _serve(self, rpc: Rpc) -> None:
         if handler := self._handlers.get(rpc.method):
             await handler(rpc)
@@ -84,10 +92,9 @@ class GrpcServer:
     ) -> None:
         calls = self._calls
         call = calls.begin(method, rpc.headers)
-        if rpc.seconds_left is not None:
-            call.deadline = call.start + rpc.seconds_left
+        call.deadline = rpc.deadline
         try:
-            calls.admit(call)
+            calls.admit(call.headers)
             reply = await answer(call, rpc)
         except BaseException as error:
             call.holding.resize(0)

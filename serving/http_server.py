@@ -111,7 +111,7 @@ class HttpServer:
     ) -> web.StreamResponse:
         calls = self._calls
         try:
-            calls.admit(call)
+            calls.admit(call.headers)
             response = await handle(call, request)
             if isinstance(response, web.Response):
                 call.holding.resize(response.content_length or 0, is_reply=True)
