@@ -86,6 +86,16 @@ def test_jpegs_whose_headers_differ_only_in_their_size(pair):
         pair.refuses(look(file[:at] + size + file[at + 4 :]))
 
 
+@on("qwen2.5-vl")
+def test_a_known_header_does_not_vouch_for_the_picture_after_it(pair):
+    whole = photo((1200, 900), seed=3)
+    pair.lays_out(look(whole))
+    pair.lays_out(look(*(whole + after for after in AFTER_THE_END)))
+    for kept in (len(whole) // 10, len(whole) - 9000):
+        pair.refuses(look(whole[:kept] + bytes(99)))
+        pair.same(look(whole[:kept] + CLIP), may_step_aside=["image_layout"])
+
+
 @each_family
 def test_chunks_after_a_pngs_pixels(pair):
     png = picture(WIDE, kind="png")

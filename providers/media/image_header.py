@@ -40,11 +40,13 @@ class HeaderImageIO(FileIO):
 
 def _with_a_known_header(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:
     """An encoder that adds no metadata begins all its JPEG files alike, but for their size."""
-    if not (data.endswith(JPEG_END) and _format_of(data) == "JPEG"):
+    if _format_of(data) != "JPEG":
         return None
     with suppress(StepAside):
         size, header = size_and_rest_of_header(data)
         if header in _PLAIN_HEADERS and 0 < prod(size) < _MOST_PIXELS_FOR_PILLOW:
+            if not data.endswith(JPEG_END):
+                check_jpeg(data, trusts_last_bytes=True)
             return plain_image(size, data, loader)
     return None
 

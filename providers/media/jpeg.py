@@ -62,7 +62,10 @@ def _next_marker(data: bytes, start: int) -> int:
     """In a scan, each 0xFF that begins no marker is followed by 0, 0xFF or a restart's number."""
     for at in range(start, len(data) - 1, _BLOCK_BYTES):
         block = np.frombuffer(data, np.uint8, min(_BLOCK_BYTES + 1, len(data) - at), at)
-        places = np.flatnonzero((block[:-1] == 0xFF) & (block[1:] != 0))
+        may_be_marker = (block[:-1] == 0xFF) & (block[1:] != 0)
+        if not may_be_marker.any():
+            continue
+        places = np.flatnonzero(may_be_marker)
         seconds = block[places + 1]
         if len(markers := places[(seconds != 0xFF) & (seconds & 0xF8 != _FIRST_RESTART)]):
             return at + int(markers[0])
