@@ -195,7 +195,7 @@ def test_new_certificates_are_taken_up_and_broken_ones_are_not(locked):
 
 @on("qwen2.5")
 def test_metrics(pair):
-    body, before = chat("Count me. " * 500), pair.sidecar.metrics()
+    body, before = chat("Count me. " * 500, "How many?"), pair.sidecar.metrics()
     size = sum(len(pair.client.chat(body).token_ids) for _ in range(2))
     pair.sidecar.post(ROUTE, chat("Hi", model="other"))
     grown = {key: value - before[key] for key, value in pair.sidecar.metrics().items()}

@@ -25,6 +25,10 @@ def as_text(body):
     return {"tools": []} | body
 
 
+def system(content):
+    return {"role": "system", "content": content}
+
+
 def agent(number, steps, **fields):
     words = prose()[number * 9000 :]
     messages = [user(f"{number} {words[:3000]}")]
@@ -85,7 +89,7 @@ def test_a_turn_costs_what_is_new_in_it(pair, form):
 
     def send(steps):
         body = agent(seed, steps, model=pair.served_name, max_tokens=9)
-        body["messages"].insert(0, {"role": "system", "content": "Be brief."})
+        body["messages"].insert(0, system("Be brief."))
         if form == "messages":
             return pair.client.messages(as_anthropic(body, reminders=False))
         if form == "responses":
@@ -100,6 +104,35 @@ def test_a_turn_costs_what_is_new_in_it(pair, form):
     if pair.name not in ("mistral", "gpt-oss"):  # Their encoders give IDs, and no text.
         hits, misses = counts["segments"]
         assert misses <= 4 < hits
+
+
+@on(*FAMILIES)
+def test_a_first_turn_with_one_document_and_the_turn_after_it(pair):
+    document = f'A "quote", ø and 漢字\\\n{prose()[:20_000]}\\'
+    settings = {"seed": 2**62, "temperature": 1e-3, "stop": ["\n\n"]}
+    for turns in ([document], [system("Be brief."), [text(document), text("Why?")]]):
+        pair.renders(chat(*turns))
+        pair.renders(settings | chat(*turns, cache_salt="a"))
+        pair.renders(chat(*turns, {"role": "assistant", "content": "So."}, "And?"))
+    pair.refuses(chat(document, temperature=-1))
+
+
+@on("qwen2.5")
+def test_which_first_turns_are_remembered(pair):
+    def known_messages(body):
+        pair.client.chat(body)
+        counts = pair.lookups(lambda: pair.client.chat(body))
+        assert counts["settings"] == (1, 0)
+        return counts["messages"][0]
+
+    long = prose()[:20_000]
+    assert known_messages(chat(long)) == 0
+    assert known_messages(chat(system("Be brief."), {"content": long, "role": "user"})) == 0
+    assert known_messages(chat(system(long), "Why?")) == 2
+    assert known_messages(chat({"content": long, "role": "system"}, "Why?")) == 2
+    assert known_messages(chat(system(long), long)) == 2
+    assert known_messages(chat(long, tools=[tool()])) == 1
+    assert known_messages(chat("Hi", {"role": "assistant", "content": "Yes?"}, long)) == 3
 
 
 @on("qwen2.5")

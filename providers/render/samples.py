@@ -29,6 +29,7 @@ def text_checks(added_tokens: list[str], context: int) -> list[RenderRequest]:
     marked = [f"a {token} b{token}{token}\n{token}c" for token in chosen]
     bodies = [
         *text_samples(),
+        {"messages": [{"role": "user", "content": _long_text(30, context)}], "max_tokens": 5},
         *_with_history(text_samples(), _long_text(30, context)),
         *({"prompt": ["".join(marked[i::4]) or TEXT for i in range(4)]} for _ in ("cold", "warm")),
         {"prompt": TEXT, "truncate_prompt_tokens": 9, "add_special_tokens": False},

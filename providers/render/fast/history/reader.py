@@ -1,5 +1,6 @@
 """Reads a request as known messages, new messages and settings. Only what is new is validated."""
 
+import json
 from collections.abc import Callable, Hashable
 from functools import partial
 from operator import attrgetter
@@ -34,9 +35,9 @@ from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
 from .split import JsonSplitter, Split, likely_salt
+from .worth_keeping import SMALL_BYTES, is_worth_keeping
 
 _ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
-_SMALL_BYTES, _SMALL_WITH_IMAGES_BYTES = 2048, 3 << 19
 _NO_ATTACHMENTS: dict[str, bytes] = {}
 _NOT_JSON = ShortBody(b"")
 _is_plain, _may_wait = attrgetter("is_plain"), attrgetter("may_wait")
@@ -80,7 +81,7 @@ class HistoryReader:
             return None
         try:
             body = self._short_body(request)
-            read = self._read_small(request, body, run) or self._read_resuming(request, body, run)
+            read = self._read_once(request, body, run) or self._read_resuming(request, body, run)
         except (RequestError, ValidationError, VLLMClientError) as error:
             if _is_about_the_message_count(error):
                 raise
@@ -107,21 +108,14 @@ class HistoryReader:
     def _short_body(self, request: RenderRequest) -> ShortBody:
         if not isinstance(text := request.body, bytes):
             return _NOT_JSON
-        if self._images and len(text) > _SMALL_BYTES:
+        if self._images and len(text) > SMALL_BYTES:
             return self._images.take_out(text, likely_salt(text))
         return ShortBody(text)
 
-    def _read_small(
-        self, request: RenderRequest, body: ShortBody, run: Run
-    ) -> _Conversation | None:
-        """A short chat with no tools costs less to render than to remember.
-
-        With a photo or two, that holds only for the first turn, after which most chats end.
-        """
+    def _read_once(self, request: RenderRequest, body: ShortBody, run: Run) -> _Conversation | None:
+        """For a chat with no tools of which only the settings are worth remembering."""
         text = body.text
-        if not (0 < len(text) < _SMALL_BYTES and request.api == "chat"):
-            return None
-        if body.files and (b'"assistant"' in text or body.sent_bytes > _SMALL_WITH_IMAGES_BYTES):
+        if not (text and request.api == "chat") or is_worth_keeping(body):
             return None
         settings = read_body(text, self._limits)
         sent = settings.pop("messages", None)
@@ -133,8 +127,10 @@ class HistoryReader:
             request.attachments.update(attachments)
         messages = self._forms[request.form].validate(sent)
         may_wait = not all(map(_is_plain, messages)) and needs_fetching({"input": sent}, run.media)
-        key = "small", exact_bytes(settings)
-        return _Conversation(Split(text, 0, [], text), key, messages, 0, may_wait, NO_TRAIL)
+        # Known settings are charged by the length of their JSON, so a document must not be in it.
+        as_json = text if len(text) < SMALL_BYTES else json.dumps(settings).encode()
+        key = "once", exact_bytes(settings)
+        return _Conversation(Split(text, 0, [], as_json), key, messages, 0, may_wait, NO_TRAIL)
 
     def _read_resuming(
         self, request: RenderRequest, body: ShortBody, run: Run
