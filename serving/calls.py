@@ -109,7 +109,8 @@ class Calls:
             return await moving
         except asyncio.CancelledError:
             if dropped and not task.uncancel():
-                raise dropped[0] from None
+                # Left in the list, it would make a cycle with its frames, which hold a body.
+                raise dropped.pop() from None
             raise
         finally:
             self.stalls.end(transfer)

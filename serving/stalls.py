@@ -69,15 +69,16 @@ class Stalls:
                 release_freed_memory()
                 usual_bytes = 0
             if self._tick % _TICKS_BETWEEN_TRIMS == 0:
-                self._trim_if_bloated()
+                self._trim_if_bloated(bool(slow))
             self._tick += 1
 
-    def _trim_if_bloated(self) -> None:
+    def _trim_if_bloated(self, messages_are_arriving: bool) -> None:
         """Each thread keeps what it has freed, so waves of stalled clients would add up."""
         beside_budget = _resident_bytes() - self._budget.held
         if beside_budget > self._bytes_after_trim + _MOST_KEPT_BYTES:
             release_freed_memory()
-            self._bytes_after_trim = _resident_bytes() - self._budget.held
+            if not messages_are_arriving:  # Or their memory would be kept once it is freed.
+                self._bytes_after_trim = _resident_bytes() - self._budget.held
         else:
             self._bytes_after_trim = min(self._bytes_after_trim, beside_budget)
 

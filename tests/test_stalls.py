@@ -1,16 +1,19 @@
 """Clients that stall, inflate or come all at once, against one budget of 64 MiB."""
 
 import asyncio
+import gc
 import json
 import signal
 import socket
 import time
+import weakref
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
 import grpc
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from hypothesis import given
@@ -18,7 +21,10 @@ from hypothesis import strategies as st
 
 from tokenside.client import AsyncRenderClient, CallError
 from tokenside.core.errors import RequestError
+from tokenside.core.settings import ServerSettings
 from tokenside.serving.budget import Budget, Holding
+from tokenside.serving.calls import Calls
+from tokenside.serving.stalls import Patience
 from tokenside.v1 import render_pb2 as pb
 
 from .support import folders
@@ -117,6 +123,43 @@ def test_replies_that_are_never_read(sidecar, stalled, transport):
     wait_for(lambda: 13 * MIB < held(sidecar) <= 64 * MIB)
     assert sidecar.client.chat(chat("Hi")).token_ids
     wait_for(lambda: finished(sidecar) > before + 30, 60)
+
+
+def test_what_a_dropped_client_held_is_freed_with_no_collection():
+    class Reply:
+        pass
+
+    async def run():
+        calls = Calls("test", ServerSettings(client_timeout=0.1), by_model=False)
+        watching, replies = asyncio.create_task(calls.stalls.watch()), weakref.WeakSet()
+
+        async def send(reply):
+            replies.add(reply)
+            await calls.unless_stalled(asyncio.Event().wait(), Patience.TIMEOUT)
+
+        with suppress(RequestError):
+            await send(Reply())
+        await asyncio.sleep(0)
+        watching.cancel()
+        return len(replies)
+
+    gc.disable()
+    try:
+        assert asyncio.run(run()) == 0
+    finally:
+        gc.enable()
+
+
+def test_the_memory_of_dropped_grpc_messages_goes_back_to_the_kernel():
+    """Or it would count as the usual size, above which the next ones get the whole budget."""
+    with Sidecar(folders.model(folders.SMOLLM), "--client-timeout", "2") as sidecar:
+        front = psutil.Process(sidecar.popen.pid)
+        idle = front.memory_info().rss
+        with ExitStack() as clients:
+            for _ in range(10):
+                clients.enter_context(closing(half_sent_grpc(sidecar.address, 30 * MIB)))
+            wait_for(lambda: finished(sidecar) == 10)
+            wait_for(lambda: front.memory_info().rss < idle + 128 * MIB, 10)
 
 
 def test_whole_bodies_that_inflate(sidecar, stalled):
