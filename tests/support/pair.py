@@ -103,7 +103,8 @@ TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1
 _NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "internvl-hf")
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
 _OLDER = ("qwen2-vl", "llava", "llava-next", "gemma3", "pixtral")
-_MORE_FAMILIES = ("qwen3.6", "glm5", "qwen3-vl", "uuids-on-stock", *_OLDER, *_NEWER)
+_MORE_TEXT_MODELS = ("qwen3.6", "glm5", "llama3.1", "deepseek-v4", "gpt-oss", "awkward")
+_MORE_FAMILIES = (*_MORE_TEXT_MODELS, "qwen3-vl", "uuids-on-stock", *_OLDER, *_NEWER)
 """`make test` leaves these to `make test-families`."""
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
 ROUTES = {
