@@ -120,9 +120,9 @@ def test_one_request_is_one_trace_with_one_id(fleet, given_in):
 
 def test_what_the_flags_decide(fleet):
     body = SHORT | chat("Tell a story. " * 50, max_tokens=5)
-    ask_for(fleet.gateway, "chat", body)
-    ask_for(fleet.gateway, "chat", body)
-    assert ask_for(fleet.gateway, "chat", body).usage.prompt_tokens_details.cached_tokens >= 128
+    # In whichever order the replicas are called, one of the two gets the prompt twice.
+    usages = [ask_for(fleet.gateway, "chat", body).usage for _ in range(3)]
+    assert max(usage.prompt_tokens_details.cached_tokens for usage in usages) >= 128
     chunks = ask_for(fleet.gateway, "chat", body | {"stream": True, "return_token_ids": True})
     sizes = [len(chunk.choices[0].model_extra.get("token_ids") or ()) for chunk in chunks]
     assert (sum(sizes), len(sizes) <= 4) == (
