@@ -13,7 +13,7 @@ from ...core.fast_paths import StepAside
 from ..upstream.image_loader import is_plain_rgb, load_without_pixels, plain_image
 from ..upstream.pixelless_image import PixellessImage
 from .connector import FileIO
-from .jpeg import JPEG_END, check_jpeg, size_and_rest_of_header
+from .jpeg import check_jpeg, read_header
 from .png import with_late_chunks
 
 _PLAIN_HEADERS = FIFOCache[bytes, None](64)
@@ -43,10 +43,9 @@ def _with_a_known_header(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | 
     if _format_of(data) != "JPEG":
         return None
     with suppress(StepAside):
-        size, header = size_and_rest_of_header(data)
+        size, header, first_scan = read_header(data)
         if header in _PLAIN_HEADERS and 0 < prod(size) < _MOST_PIXELS_FOR_PILLOW:
-            if not data.endswith(JPEG_END):
-                check_jpeg(data, trusts_last_bytes=True)
+            check_jpeg(data, first_scan, trusts_last_bytes=True)
             return plain_image(size, data, loader)
     return None
 
@@ -78,11 +77,10 @@ def _judged_by_header(opened: Image.Image, data: bytes, loader: ImageMediaIO) ->
             image = load_without_pixels(opened, data, loader)
             # vLLM takes some damaged files, and then does not turn them.
             is_plain = image.media.size == opened.size and "progressive" not in opened.info
-            check_jpeg(data, trusts_last_bytes=is_plain)
-            if is_plain and is_plain_rgb(opened):
-                _, header = size_and_rest_of_header(data)
-                if len(header) < _LONGEST_PLAIN_HEADER_BYTES:
-                    _PLAIN_HEADERS[header] = None
+            _, header, first_scan = read_header(data)
+            check_jpeg(data, first_scan, trusts_last_bytes=is_plain)
+            if is_plain and is_plain_rgb(opened) and len(header) < _LONGEST_PLAIN_HEADER_BYTES:
+                _PLAIN_HEADERS[header] = None
             return image
         case "PNG":
             return load_without_pixels(with_late_chunks(opened, data), data, loader)

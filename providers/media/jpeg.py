@@ -6,7 +6,7 @@ import numpy as np
 
 from ...core.fast_paths import StepAside
 
-JPEG_END = b"\xff\xd9"
+_LAST_BYTES = b"\xff\xd9"
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_FRAMES = {0xC0, 0xC1, 0xC2}
 _HUFFMAN_TABLE, _END, _SCAN, _QUANTIZATION_TABLE, _RESTART_INTERVAL = 0xC4, 0xD9, 0xDA, 0xDB, 0xDD
@@ -17,19 +17,19 @@ _BLOCK_BYTES = 128 << 10
 _SIZE_IN_FRAME = 5
 
 
-def check_jpeg(data: bytes, trusts_last_bytes: bool) -> None:
+def check_jpeg(data: bytes, first_scan: int, trusts_last_bytes: bool) -> None:
     """Raises `StepAside` unless the picture is whole. Anything may follow it, such as a clip."""
-    _, first_scan = _frame_and_first_scan(data)
-    seems_whole = trusts_last_bytes and data.endswith(JPEG_END)
+    seems_whole = trusts_last_bytes and data.endswith(_LAST_BYTES)
     if not (seems_whole or _reaches_its_end(data, first_scan)):
         raise StepAside("cut_short")
 
 
-def size_and_rest_of_header(data: bytes) -> tuple[tuple[int, int], bytes]:
+def read_header(data: bytes) -> tuple[tuple[int, int], bytes, int]:
+    """The picture's size, the rest of the header, and where the first scan begins."""
     frame, first_scan = _frame_and_first_scan(data)
     at = frame + _SIZE_IN_FRAME
     height, width = int.from_bytes(data[at : at + 2]), int.from_bytes(data[at + 2 : at + 4])
-    return (width, height), data[:at] + data[at + 4 : first_scan]
+    return (width, height), data[:at] + data[at + 4 : first_scan], first_scan
 
 
 def _frame_and_first_scan(data: bytes) -> tuple[int, int]:
@@ -63,8 +63,10 @@ def _next_marker(data: bytes, start: int) -> int:
     for at in range(start, len(data) - 1, _BLOCK_BYTES):
         block = np.frombuffer(data, np.uint8, min(_BLOCK_BYTES + 1, len(data) - at), at)
         may_be_marker = (block[:-1] == 0xFF) & (block[1:] != 0)
-        if not may_be_marker.any():
+        if not may_be_marker[first := int(may_be_marker.argmax())]:
             continue
+        if data[at + first + 1] == _END:  # As in most files. What follows it is not worth a look.
+            return at + first
         places = np.flatnonzero(may_be_marker)
         seconds = block[places + 1]
         if len(markers := places[(seconds != 0xFF) & (seconds & 0xF8 != _FIRST_RESTART)]):
