@@ -107,7 +107,16 @@ def test_responses_items_at_the_edge_of_the_plain_ones(pair):
 
     text = {"type": "output_text", "text": "Looking."}
     said = {"type": "message", "role": "assistant", "content": [text]}
+    words = {"type": "input_text", "text": "And now?"}
+    asked = {"type": "message", "role": "user", "content": "And now?"}
     items = [
+        *variants(asked, "id", "status", "phase"),
+        *(asked | {"content": [words, part]} for part in variants(words, "annotations")),
+        *(
+            asked | {"role": role, "content": content}
+            for role in ("system", "developer")
+            for content in ("Be brief.", [words])
+        ),
         *variants(said, "id", "status", "phase"),
         *(said | {"content": [part]} for part in variants(text, "annotations", "logprobs")),
         *variants(CALL, "id", "status", "namespace"),

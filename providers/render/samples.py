@@ -68,7 +68,8 @@ def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRe
     listed = output | {"output": [{"type": "input_text", "text": "Rain"}]}
     said = {"type": "message", "role": "assistant"}
     answer = said | {"content": [{"type": "output_text", "text": "It snows."}]}
-    for steps, more in ((1, []), (2, [made, listed, answer, question])):
+    asked = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Why?"}]}
+    for steps, more in ((1, []), (2, [made, listed, answer, asked, answer, question])):
         turns = [question, *[use, {"role": "user", "content": [outcome]}] * steps]
         items = [question, made, output, *more]
         bodies: dict[Api, Json] = {

@@ -21,7 +21,7 @@ from ...core.requests import Json
 from ...core.weigh import weigh
 from .plain_anthropic import plain_chat_messages, plain_system_text
 from .plain_messages import as_validated, has_plain_parts, is_plain
-from .plain_responses import is_plain_output, plain_item
+from .plain_responses import is_clients_message, is_plain_output, plain_item
 from .serving import VALIDATORS, validator_for
 from .validators import failing_fast
 
@@ -199,7 +199,7 @@ class ResponsesForm(Form):
         else:
             message = Message(_validated_item(item))
         # An assistant's neighbouring items merge.
-        message.ends_group = item.get("type") in _OUTPUTS or _is_clients_message(item)
+        message.ends_group = item.get("type") in _OUTPUTS or is_clients_message(item)
         return message
 
     def check_last(self, item: Message) -> None:
@@ -228,11 +228,6 @@ def _validated_item(item: Json) -> Any:
     if type(parsed) is not dict or is_plain_output(parsed):
         return parsed
     return VALIDATORS["responses"]({"input": [item]}).input[0]
-
-
-def _is_clients_message(fields: Json) -> bool:
-    is_message = fields.get("type", "message") == "message"
-    return is_message and fields.get("role") in ("user", "system", "developer")
 
 
 def forms_for(stock: ServingRender) -> dict[str, Form]:

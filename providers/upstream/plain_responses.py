@@ -12,6 +12,7 @@ from ...core.requests import Json
 
 _ITEM_BYTES, _MODEL_BYTES = 400, 900
 _MESSAGE_KEYS = {"type", "role", "content", "id", "status"}
+_CLIENTS_KEYS = {"type", "role", "content"}
 _TEXT_KEYS = {"type", "text", "annotations", "logprobs"}
 _CALL_FIELDS = ("call_id", "name", "arguments")
 _CALL_KEYS = {"type", "id", "status", *_CALL_FIELDS}
@@ -29,9 +30,16 @@ def plain_item(item: Json) -> tuple[Any, int] | None:
             return ResponseFunctionToolCall(type=kind, **call), weight
     elif kind == "message" and (text := _assistants_text(item)) is not None:
         return {"role": "assistant", "content": text}, _ITEM_BYTES + getsizeof(text)
+    elif is_clients_message(item) and item.keys() <= _CLIENTS_KEYS:
+        return _plain_clients_message(item)
     elif is_plain_output(item) and type(item["output"]) is str:
         return item, _ITEM_BYTES + sum(map(getsizeof, item.values()))
     return None
+
+
+def is_clients_message(item: Json) -> bool:
+    is_message = item.get("type", "message") == "message"
+    return is_message and item.get("role") in ("user", "system", "developer")
 
 
 def is_plain_output(item: Json) -> bool:
@@ -42,6 +50,17 @@ def is_plain_output(item: Json) -> bool:
         and type(item["call_id"]) is str
         and (type(item["output"]) is str or _is_plain_text(item["output"]))
     )
+
+
+def _plain_clients_message(item: Json) -> tuple[Json, int] | None:
+    """pydantic sorts its keys, which a template may show."""
+    message, content = dict(sorted(item.items())), item.get("content")
+    if type(content) is str:
+        return message, _ITEM_BYTES + getsizeof(content)
+    if not (content and _is_plain_text(content)):
+        return None
+    message["content"] = [{"text": part["text"], "type": "input_text"} for part in content]
+    return message, _ITEM_BYTES + sum([_ITEM_BYTES + getsizeof(part["text"]) for part in content])
 
 
 def _is_plain_text(parts: object) -> bool:
