@@ -118,20 +118,33 @@ def test_a_first_turn_with_one_document_and_the_turn_after_it(pair):
 
 
 @on("qwen2.5")
-def test_which_first_turns_are_remembered(pair):
+@pytest.mark.parametrize("form", ["json", "typed", "messages", "responses"])
+def test_which_first_turns_are_remembered(pair, form):
+    def send(body):
+        if form == "messages":
+            tools = [{"name": "a", "input_schema": {"type": "object"}}] if "tools" in body else None
+            return pair.client.messages(body | {"model": pair.served_name, "tools": tools})
+        if form == "responses":
+            tools = [{"type": "function", "name": "a", "parameters": {}}] if "tools" in body else []
+            given = {"input": body["messages"], "tools": tools, "cache_salt": body["cache_salt"]}
+            return pair.client.responses(given)
+        return pair.client.chat(to_typed(body) if form == "typed" else body)
+
     def known_messages(body):
-        pair.client.chat(body)
-        counts = pair.lookups(lambda: pair.client.chat(body))
+        body |= {"max_tokens": 9, "cache_salt": next(salts)}
+        send(body)
+        counts = pair.lookups(lambda: send(body))
         assert counts["settings"] == (1, 0)
         return counts["messages"][0]
 
-    long = prose()[:20_000]
+    long, salts = prose()[:20_000], (f"first turn {number}" for number in range(99))
+    assert known_messages(chat("Hi", {"role": "assistant", "content": "Yes?"}, "Why?")) == 0
     assert known_messages(chat(long)) == 0
     assert known_messages(chat(system("Be brief."), {"content": long, "role": "user"})) == 0
     assert known_messages(chat(system(long), "Why?")) == 2
     assert known_messages(chat({"content": long, "role": "system"}, "Why?")) == 2
     assert known_messages(chat(system(long), long)) == 2
-    assert known_messages(chat(long, tools=[tool()])) == 1
+    assert known_messages(chat(long, tools=[tool(f"a{n}") for n in range(40)])) == 1
     assert known_messages(chat("Hi", {"role": "assistant", "content": "Yes?"}, long)) == 3
 
 

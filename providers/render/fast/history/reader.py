@@ -35,7 +35,7 @@ from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
 from .split import JsonSplitter, Split, likely_salt
-from .worth_keeping import SMALL_BYTES, is_worth_keeping
+from .worth_keeping import SMALL_BYTES, is_split_worth_keeping, is_worth_keeping
 
 _ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
 _NO_ATTACHMENTS: dict[str, bytes] = {}
@@ -148,7 +148,8 @@ class HistoryReader:
         for item in filter(_attachments_of, items):
             request.attachments.update(item.attachments)
         form.check_last(items[-1].message)
-        trail = self._items.begin_trail(match, items)
+        is_kept = match.skipped or body.files or is_split_worth_keeping(split)
+        trail = self._items.begin_trail(match, items) if is_kept else NO_TRAIL
         with trail:
             given = list(map(_message_of, items))
             messages = self._converter.as_chat(form, given, split.system, trail)

@@ -1,9 +1,10 @@
-"""Guesses from a chat's bytes whether remembering it pays. A wrong guess only costs time."""
+"""Guesses from a request's bytes whether remembering it pays. A wrong guess only costs time."""
 
 import re
 
 from .....core.settings import MIB
 from .inline_images import ShortBody
+from .split import Split
 
 SMALL_BYTES = 2048
 _MOST_IMAGE_BYTES, _MOST_DOCUMENT_BYTES = 3 * MIB // 2, MIB
@@ -20,6 +21,17 @@ def is_worth_keeping(body: ShortBody) -> bool:
     if body.files and (b'"assistant"' in text or body.sent_bytes > _MOST_IMAGE_BYTES):
         return True
     return len(text) >= SMALL_BYTES and not _is_a_first_turn_with_one_document(text)
+
+
+def is_split_worth_keeping(split: Split) -> bool:
+    """The same for a request in any form, with no inline files and no messages skipped."""
+    begin, end = split.spans[-1]
+    last_bytes = end - begin
+    other_bytes = begin - split.start + len(split.settings) + len(split.system)
+    has_tools = split.tools not in (b"", b"null", b"[]")
+    if has_tools or other_bytes >= SMALL_BYTES or last_bytes > _MOST_DOCUMENT_BYTES:
+        return True
+    return len(split.spans) > 2 and other_bytes + last_bytes >= SMALL_BYTES
 
 
 def _is_a_first_turn_with_one_document(text: bytes) -> bool:
