@@ -3,7 +3,7 @@
 from sys import getsizeof
 from typing import Any
 
-from jinja2 import nodes
+from jinja2 import Environment, Template, nodes
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
@@ -11,6 +11,7 @@ from ....upstream.jinja import sandbox_for
 from .loops import rewrite
 from .passes import LoopRun, Passes
 from .sandbox import add_short_cuts
+from .sums import join_sums
 
 LoopRuns = dict[int, LoopRun]
 
@@ -26,9 +27,8 @@ class ResumableTemplate:
             # For a block, Jinja does not check that the target is a namespace.
             raise StepAside("the template could change the messages that it is given")
         self._plan = rewrite(tree)
-        tree.set_environment(sandbox)
-        self._sandbox, self._template = sandbox, sandbox.from_string(tree)
-        self._plain = sandbox.from_string(source)
+        self._sandbox, self._template = sandbox, _compiled(tree, sandbox)
+        self._plain = _compiled(sandbox.parse(source), sandbox)
         self._globals = dict(self._template.globals)
 
     def render_once(self, variables: Json) -> str:
@@ -46,6 +46,12 @@ class ResumableTemplate:
         finally:
             self._sandbox.passes = None
         return passes.pieces(), passes.runs
+
+
+def _compiled(tree: nodes.Template, sandbox: Environment) -> Template:
+    join_sums(tree, sandbox)
+    tree.set_environment(sandbox)
+    return sandbox.from_string(tree)
 
 
 def weight_of(pieces: list[str], runs: LoopRuns) -> int:
