@@ -72,9 +72,21 @@ class TypedChat(ABC):
     def model_name(self) -> object: ...
 
 
+class AbridgedJson(ABC):
+    """A body that came without the images which its worker holds."""
+
+    @abstractmethod
+    def whole(self) -> bytes:
+        """As its client sent it."""
+
+    @abstractmethod
+    def without_files(self) -> bytes:
+        """With an empty string in the place of each."""
+
+
 class RenderRequest(msgspec.Struct):
     api: Api
-    body: bytes | Callable[[], Json]
+    body: bytes | AbridgedJson | Callable[[], Json]
     """The JSON text, or a function that builds the body anew: vLLM changes what it is given."""
     attachments: dict[str, bytes] = {}
     """Media that came as bytes, by the `attachment:` URL that the body has in their place."""
@@ -91,6 +103,11 @@ class RenderRequest(msgspec.Struct):
     request_id: str | None = None
     only_tokens: bool = False
     """The body is that of `/tokenize`, or of `/v1/messages/count_tokens`."""
+
+    def whole_body(self) -> bytes | Callable[[], Json]:
+        if isinstance(self.body, AbridgedJson):
+            self.body = self.body.whole()
+        return self.body
 
     @property
     def form(self) -> str:

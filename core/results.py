@@ -70,8 +70,12 @@ class Rendered(msgspec.Struct):
     """Likewise."""
 
 
+FilePlace = tuple[int, int, int]
+"""Where a file's base64 begins in a body, its length, and the worker's number for the file."""
+
+
 class Report(msgspec.Struct, array_like=True, gc=False):
-    """How one request was rendered, for the metrics."""
+    """How one request was rendered, for the front."""
 
     tokens: int = 0
     seconds: dict[str, float] = {}
@@ -84,6 +88,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     """Its first name, or empty if the request named none that is served."""
     others: "list[Report]" = []
     """Of a batch, for each further model."""
+    held_files: list[FilePlace] = []
+    """Those in its JSON that the worker now remembers."""
 
 
 @dataclass(frozen=True, slots=True)

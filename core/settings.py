@@ -9,7 +9,13 @@ from .requests import Payload
 
 MIB = 1 << 20
 MAX_CHOICES = 2048
-_CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.2, "layouts": 0.02}
+_CACHE_SHARES = {
+    "conversations": 0.54,
+    "bodies": 0.06,
+    "settings": 0.06,
+    "tensors": 0.2,
+    "layouts": 0.02,
+}
 _UUID_CACHE_SHARE = 0.12
 
 

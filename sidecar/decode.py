@@ -11,7 +11,9 @@ from tokenside.v1 import render_pb2 as pb
 from ..core.errors import RequestError
 from ..core.json_text import read_body
 from ..core.requests import Adapter, Api, BlockHashing, Payload, RenderRequest
+from ..core.results import FilePlace
 from ..core.settings import Limits
+from ..providers.media.inline_files import InlineFile, JsonWithFiles, held_file
 from ..providers.upstream.token_routes import is_a_chat_to_tokenize
 from ..serving.messages import parse
 from . import typed, wire
@@ -57,6 +59,10 @@ class Body(msgspec.Struct, gc=False):
     """A gRPC call's."""
     json: bytes = b""
     """An HTTP call's, or what was cut out of a large `message`."""
+    json_start: int = 0
+    """Its place in the job's bytes."""
+    abridged: JsonWithFiles | None = None
+    """In place of `json`."""
 
 
 class _ToTokenize(msgspec.Struct):
@@ -70,12 +76,45 @@ _decode_fields = msgspec.json.Decoder(_ToTokenize).decode
 
 def copy_body(kind: Kind, frame: memoryview) -> Body:
     """The only copy that is made of a large request's JSON."""
-    if kind in _HTTP_KINDS:
-        return Body(json=bytes(frame))
-    fields = _JSON_AND_OPTIONS_FIELDS.get(kind) if len(frame) >= _SMALLEST_TO_CUT_BYTES else None
-    if fields and (parts := wire.cut_out(frame, *fields)) and parts[0]:
-        return Body(parts[1], bytes(parts[0]))
+    if parts := _place_of_json(kind, frame):
+        return Body(parts[1], bytes(frame[parts[0]]), parts[0].start)
     return Body(bytes(frame))
+
+
+def copy_around(gaps: list[FilePlace], kind: Kind, frame: memoryview) -> Body | None:
+    """For a frame whose `gaps` hold old bytes in place of images. None if it must come whole."""
+    if not (_takes_gaps(kind) and (parts := _place_of_json(kind, frame))):
+        return None
+    place, message = parts
+    pieces, at = list[bytes | InlineFile](), place.start
+    for start, size, number in gaps:
+        file = held_file(number)
+        if not (file and at < start and start + size < place.stop):
+            return None
+        pieces += bytes(frame[at:start]), file
+        at = start + size
+    pieces.append(bytes(frame[at : place.stop]))
+    return Body(message, json_start=place.start, abridged=JsonWithFiles(pieces))
+
+
+def places_in_job(kind: Kind, body: Body, in_json: list[FilePlace]) -> list[FilePlace]:
+    """Those that `copy_around` could do without."""
+    if not (_takes_gaps(kind) and (body.json or body.abridged)):
+        return []
+    return [(body.json_start + start, size, number) for start, size, number in in_json]
+
+
+def _takes_gaps(kind: Kind) -> bool:
+    return kind in HTTP_APIS or kind in _GRPC_REQUESTS
+
+
+def _place_of_json(kind: Kind, frame: memoryview) -> tuple[slice, bytes] | None:
+    """With the rest of the message. None if it is left to protobuf."""
+    if kind in _HTTP_KINDS:
+        return slice(0, len(frame)), b""
+    fields = _JSON_AND_OPTIONS_FIELDS.get(kind) if len(frame) >= _SMALLEST_TO_CUT_BYTES else None
+    parts = fields and wire.cut_out(frame, *fields)
+    return parts if parts and parts[0].start < parts[0].stop else None
 
 
 def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
@@ -86,13 +125,14 @@ def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
         return RenderRequest(
             api, body.json, payload="none", only_tokens=True, want_ids_as_json=True
         )
+    json = body.abridged or body.json
     if job.kind in HTTP_APIS:
         request = RenderRequest(
-            HTTP_APIS[job.kind], body.json, want_generation=True, want_ids_as_json=True
+            HTTP_APIS[job.kind], json, want_generation=True, want_ids_as_json=True
         )
     else:
         api, message_type = _GRPC_REQUESTS[job.kind]
-        request = _from_message(api, parse(message_type, body.message), limits, body.json)
+        request = _from_message(api, parse(message_type, body.message), limits, json)
     request.request_id = job.call_id if job.id_is_given else None
     return request
 
@@ -116,7 +156,9 @@ def from_batch_item(item: pb.BatchItem, limits: Limits) -> RenderRequest:
     return _from_message(api, getattr(item, api), limits)  # The fields have the APIs' names.
 
 
-def _from_message(api: Api, message: Any, limits: Limits, json: bytes = b"") -> RenderRequest:
+def _from_message(
+    api: Api, message: Any, limits: Limits, json: bytes | JsonWithFiles = b""
+) -> RenderRequest:
     request = RenderRequest(
         api, json or (message.anthropic_json if api == "messages" else message.openai_json)
     )

@@ -13,7 +13,7 @@ import msgspec
 from ..core.errors import Reason, RequestError
 from ..core.memory_file import memory_file
 from ..core.requests import Adapter, DecodingRoute
-from ..core.results import Report
+from ..core.results import FilePlace, Report
 
 
 class Kind(IntEnum):
@@ -77,6 +77,8 @@ class Work(_Head):
     allowance: Allowance = Allowance.FULL
     downloads: dict[str, bytes] = {}
     """From an earlier attempt, by URL."""
+    gaps: list[FilePlace] = []
+    """Images that the worker holds, and that were not written to the shared memory."""
 
 
 class Cancel(_Head):
@@ -109,6 +111,10 @@ class Heavy(_Head):
     downloads: dict[str, bytes]
 
 
+class SendWhole(_Head):
+    """The worker cannot fill the job's gaps, and has not begun it."""
+
+
 class Failure(msgspec.Struct, array_like=True, gc=False):
     message: str
     field: str | None
@@ -136,11 +142,11 @@ class Done(_Head):
 
 
 ToWorker = Work | Cancel | Follow
-ToFront = Warm | Waiting | Downloaded | Heavy | Done
+ToFront = Warm | Waiting | Downloaded | Heavy | SendWhole | Done
 
 _SIZES = struct.Struct("<II?")
 """Of a frame's head and body, and whether the body is in the shared memory."""
-_SHARED_BYTES = 4 << 20
+SHARED_BYTES = 16 << 20
 _SMALLEST_SHARED_BYTES = 16 << 10
 _BUFFER_BYTES = 4 << 20
 _encode = msgspec.msgpack.Encoder().encode
@@ -150,7 +156,7 @@ Incoming = TypeVar("Incoming")
 def shared_memory() -> int:
     """A descriptor for a new `Channel`."""
     descriptor = memory_file("tokenside")
-    os.ftruncate(descriptor, _SHARED_BYTES)
+    os.ftruncate(descriptor, SHARED_BYTES)
     return descriptor
 
 
@@ -168,7 +174,7 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
         lost: Callable[[], None],
     ) -> None:
         """`received` must copy what it needs of a body: the next one takes its place."""
-        self._shared = memoryview(mmap.mmap(shared_fd, _SHARED_BYTES))
+        self._shared = memoryview(mmap.mmap(shared_fd, SHARED_BYTES))
         os.close(shared_fd)
         self._decode = msgspec.msgpack.Decoder(heads).decode
         self._received, self._lost = received, lost
@@ -188,13 +194,24 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
         if self.transport.is_closing():
             return
         data, size = _encode(head), sum(map(len, body))
-        if may_share and _SMALLEST_SHARED_BYTES <= size <= _SHARED_BYTES:
+        if may_share and _SMALLEST_SHARED_BYTES <= size <= SHARED_BYTES:
             end = 0
             for piece in body:
                 self._shared[end : (end := end + len(piece))] = piece
             self.transport.write(_SIZES.pack(len(data), size, True) + data)
         else:
             self.transport.writelines((_SIZES.pack(len(data), size, False) + data, b"".join(body)))
+
+    def send_with_gaps(self, work: Work, body: bytes) -> None:
+        """The body must fit into the shared memory, which must hold nothing unread."""
+        if self.transport.is_closing():
+            return
+        at, view = 0, memoryview(body)
+        for start, size, _ in work.gaps:
+            self._shared[at:start], at = view[at:start], start + size
+        self._shared[at : len(body)] = view[at:]
+        data = _encode(work)
+        self.transport.write(_SIZES.pack(len(data), len(body), True) + data)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[self._filled :]

@@ -41,7 +41,7 @@ class Front:
         """The models of the workers that are warming up after a change."""
         self._lists = AdapterLists(queue.lora_from, queue.lora_api_key, self._follow_adapters)
         self._parent = ParentLink(settings, files)
-        self._pool = Pool(self._parent, settings.workers, queue)
+        self._pool = Pool(self._parent, settings.workers, queue, settings.cache_bytes("bodies"))
         self._watchdog = Watchdog(self._pool, queue, set_healthy)
         self._ids = itertools.count()
         self._audits = AuditSampler(self._pool, queue.audit_every, self.models, self._metrics)
@@ -76,8 +76,8 @@ class Front:
         work = Work(next(self._ids), kind, call.id, call.given_id is not None)
         work.switched_off = self.models.switched_off
         job = Job(work, body, call.holding, call.deadline)
-        if self._settings.workers > 1:
-            job.conversation, job.heavy = guess.conversation(body), len(body) > _HEAVY_BODY_BYTES
+        job.conversation = guess.conversation(body)
+        job.heavy = self._settings.workers > 1 and len(body) > _HEAVY_BODY_BYTES
         work.keep_for_audit = self._audits.chooses(kind)
         try:
             done, reply = await self._pool.run(job)

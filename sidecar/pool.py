@@ -18,6 +18,7 @@ from .frames import (
     Downloaded,
     Follow,
     Heavy,
+    SendWhole,
     ToFront,
     Waiting,
     Warm,
@@ -35,7 +36,11 @@ _CONVERSATIONS = 50_000
 class Pool:
     """With several workers, all but one may have a job that is allowed to be heavy."""
 
-    def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
+    def __init__(
+        self, parent: ParentLink, size: int, settings: QueueSettings, bodies_bytes: int
+    ) -> None:
+        """`bodies_bytes` is what the front may keep of the bodies that it sent to one worker."""
+        self._bodies_bytes = bodies_bytes
         self._parent, self._size, self._settings = parent, size, settings
         self.backlog = Backlog(settings, size)
         self.workers = list[WorkerLink]()
@@ -167,11 +172,14 @@ class Pool:
             return
         elif isinstance(head, Done):
             worker.finish(job)
+            worker.resent_images.remember(job, head.report.held_files)
             if not job.result.done():
                 job.answered_by = worker.pid
                 job.result.set_result((head, bytes(body)))
             if not job.only_for:
                 self.backlog.observe(job, head.was_heavy and self._size > 1, worker.since)
+        elif isinstance(head, SendWhole):
+            worker.send_whole(job)
         elif isinstance(head, Heavy):
             worker.finish(job)
             self._defer(job, head.downloads)
@@ -236,7 +244,7 @@ class Pool:
     def _spawn(self, slot: int, duty: Duty) -> None:
         if self._failed_starts >= _FAILED_STARTS:
             return
-        self.workers.append(worker := WorkerLink(slot, duty))
+        self.workers.append(worker := WorkerLink(slot, duty, self._bodies_bytes))
         shared = shared_memory()
         connection = self._parent.fork(shared)
         worker.channel = Channel(

@@ -20,8 +20,8 @@ def number_field(number: int, value: int) -> bytes:
     return bytes((number << 3,)) + field_head(number, value)[1:]
 
 
-def cut_out(message: memoryview, number: int, beside: int) -> tuple[memoryview, bytes] | None:
-    """One field's content, and the message without it.
+def cut_out(message: memoryview, number: int, beside: int) -> tuple[slice, bytes] | None:
+    """Where one field's content is, and the message without it.
 
     None unless the message is that field, and at most one numbered `beside` before or after it.
     """
@@ -29,14 +29,14 @@ def cut_out(message: memoryview, number: int, beside: int) -> tuple[memoryview, 
         return None
     start, end = first
     if end == len(message):
-        return (message[start:], b"") if message[0] == _tag(number) else None
+        return (slice(start, end), b"") if message[0] == _tag(number) else None
     second = _content_span(message, end)
     if second and second[1] == len(message):
         tags = message[0], message[end]
         if tags == (_tag(number), _tag(beside)):
-            return message[start:end], bytes(message[end:])
+            return slice(start, end), bytes(message[end:])
         if tags == (_tag(beside), _tag(number)):  # Go writes the member of a oneof last.
-            return message[second[0] :], bytes(message[:end])
+            return slice(*second), bytes(message[:end])
     return None
 
 

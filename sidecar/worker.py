@@ -20,8 +20,8 @@ from ..providers.render.catalog import Catalog
 from ..providers.render.run import Run
 from ..providers.render.start_up import warm_up
 from .audit import Answered, Auditor
-from .decode import Body, copy_body
-from .frames import Channel, Done, Failure, Follow, Heavy, Kind, ToWorker, Warm, Work
+from .decode import Body, copy_around, copy_body, places_in_job
+from .frames import Channel, Done, Failure, Follow, Heavy, Kind, SendWhole, ToWorker, Warm, Work
 from .handlers import Handlers
 from .supervisor import JobSupervisor
 
@@ -57,8 +57,7 @@ class _Worker:
 
     def _received(self, head: ToWorker, frame: memoryview) -> None:
         if isinstance(head, Work):
-            body, supervisor = copy_body(head.kind, frame), JobSupervisor(self._channel, head)
-            self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
+            self._begin(head, frame)
         elif isinstance(head, Follow):
             self._catalog.follow(head.adapters)
         elif head.id in self._tasks:
@@ -66,6 +65,14 @@ class _Worker:
             supervisor.is_cancelled = True
             if supervisor.waits:  # Otherwise one of vLLM's threads would go on with it, unwatched.
                 task.cancel()
+
+    def _begin(self, job: Work, frame: memoryview) -> None:
+        body = copy_around(job.gaps, job.kind, frame) if job.gaps else copy_body(job.kind, frame)
+        if body is None:
+            self._channel.send(SendWhole(job.id))
+            return
+        supervisor = JobSupervisor(self._channel, job)
+        self._tasks[job.id] = asyncio.create_task(self._do(job, body, supervisor)), supervisor
 
     async def _do(self, job: Work, body: Body, supervisor: JobSupervisor) -> None:
         start, media = perf_counter(), RequestMedia(self._catalog.limits, supervisor)
@@ -90,6 +97,8 @@ class _Worker:
         finally:
             del self._tasks[job.id]
         seconds = run.report.seconds["worker"] = perf_counter() - start
+        if in_json := run.report.held_files:
+            run.report.held_files = places_in_job(job.kind, body, in_json)
         done.was_heavy = supervisor.is_heavy
         if job.keep_for_audit:
             outcome = done.failure.reason if done.failure else b"".join(reply)

@@ -5,6 +5,7 @@ from time import monotonic
 
 from .backlog import Job
 from .frames import Allowance, Channel, ToFront
+from .resent_images import ResentImages
 
 
 class Duty(Enum):
@@ -18,8 +19,9 @@ class Duty(Enum):
 class WorkerLink:
     channel: Channel[ToFront]
 
-    def __init__(self, slot: int, duty: Duty) -> None:
+    def __init__(self, slot: int, duty: Duty, bodies_bytes: int) -> None:
         self.slot, self.duty = slot, duty
+        self.resent_images = ResentImages(bodies_bytes)
         self.pid = 0
         """Set once it is warm."""
         self.jobs: dict[int, Job] = {}
@@ -51,6 +53,14 @@ class WorkerLink:
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
         job.seconds = 0
+        if job.work.may_share and (gaps := self.resent_images.find(job)):
+            job.work.gaps = gaps
+            self.channel.send_with_gaps(job.work, job.body)
+        else:
+            self.send_whole(job)
+
+    def send_whole(self, job: Job) -> None:
+        job.work.gaps = []
         self.channel.send(job.work, (job.body,), job.work.may_share)
 
     def set_waiting(self, job: Job, waiting: bool) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 
 import pytest
 
@@ -69,6 +70,80 @@ def test_only_the_new_screenshot_is_read(pair, api):
     pair.renders(body | {"mm_payload": "tensors"}, api=api)
     sources = getattr(pair.client, api)(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
     assert [feature.source for feature in sources] == files
+
+
+def held_images(pair, api, body):
+    """How many of them the front did not send to the worker again."""
+    return pair.lookups(lambda: getattr(pair.client, api)(body)).get("bodies", (0, 0))[0]
+
+
+@on("qwen2.5-vl")
+@pytest.mark.parametrize("api", FORMS)
+def test_which_images_reach_the_worker_only_once(pair, api):
+    first, *later = [photo((140, 140), "png", 100 + 10 * FORMS.index(api) + n) for n in range(5)]
+
+    def held(*screenshots, **fields):
+        return held_images(pair, api, fields | agent(pair, api, first, *screenshots))
+
+    assert held(*later[:2]) == 0
+    assert held(*later[:3]) == 3
+    assert held(*later[1:], temperature=0.5) == 3  # One is dropped, one is new, and all have moved.
+    assert held(*later[1:], cache_salt="another") == 0
+    assert held(*later[1:]) == 4
+
+
+@on("qwen2.5-vl")
+@pytest.mark.parametrize("api", FORMS)
+def test_resent_images_that_change_move_or_go(pair, api):
+    chance = random.Random(api)
+    files = [photo((100, 100), "bmp", 200 + 10 * FORMS.index(api) + n) for n in range(4)]
+    for _ in range(10):
+        at = chance.randrange(1, len(files))
+        file = bytearray(files[at])
+        file[chance.choice([100, len(file) // 2, -1])] ^= 1
+        files[at : at + 1] = chance.choice(
+            [
+                [bytes(file)],
+                [files[at], bytes(file)],
+                [files[0]],
+                [] if len(files) > 2 else [files[at]],
+            ]
+        )
+        body = {"seed": 10 ** chance.randrange(9)} | agent(pair, api, *files)
+        expected = pair.stock.post(ROUTES[api], body)[1]
+        reply = getattr(pair.client, api)(body, media_payload="MEDIA_PAYLOAD_SOURCE")
+        assert reply.token_ids == expected["token_ids"]
+        assert [one.hash for one in reply.features] == expected["features"]["mm_hashes"]["image"]
+        assert [one.source for one in reply.features] == files
+
+
+@on("qwen2.5-vl")
+def test_a_held_image_where_the_whole_body_is_needed(pair):
+    files = [photo((130, 130), "png", 300 + n) for n in range(2)]
+    body = agent(pair, "chat", *files)
+    only_python_reads = json.dumps(body)[:-1].encode() + b', "unknown": NaN}'
+    pair.client.chat(body)
+    assert held_images(pair, "chat", only_python_reads) == 2
+    expected = pair.client.chat(body)
+    assert pair.client.chat(only_python_reads).features == expected.features
+    pair.client.chat(body)
+    pair.lays_out(body | {"user": _url_of(files[1])})
+    pair.client.chat(body)
+    pair.refuses(body | {"max_tokens": 10**9})
+    pair.lays_out(body)
+
+
+@on("qwen2.5-vl")
+def test_an_image_that_the_worker_has_forgotten_is_sent_again(pair):
+    body = agent(pair, "chat", large := photo((750, 750), "png", 310, compress_level=0))
+    expected = pair.client.chat(body)
+    assert held_images(pair, "chat", body) == 1
+    for number in range(16):  # These push out the worker's first turns, and not the front's bodies.
+        pair.client.chat(to_typed(chat([text(str(number)), image(large)])))
+    replies = []
+    counts = pair.lookups(lambda: replies.append(pair.client.chat(body)))
+    assert counts["bodies"] == (0, 0)
+    assert replies == [expected]
 
 
 @on("qwen2.5-vl")

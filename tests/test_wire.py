@@ -23,7 +23,7 @@ def test_a_field_is_written_as_protobuf_writes_it(size):
 @pytest.mark.parametrize("message", [TEXT, TEXT + MODEL, MODEL + TEXT], ids=len)
 def test_the_options_may_come_first_or_last(message):
     content, rest = cut_out(memoryview(message), JSON, OPTIONS)
-    assert (content, rest) == (b"x" * 20_000, message.replace(TEXT, b""))
+    assert (message[content], rest) == (b"x" * 20_000, message.replace(TEXT, b""))
 
 
 @given(
@@ -41,6 +41,6 @@ def test_a_cut_changes_no_messages_meaning(message):
         return request
 
     if parts := cut_out(memoryview(message), JSON, OPTIONS):
-        assert parsed(parts[1], openai_json=bytes(parts[0])) == parsed(message)
+        assert parsed(parts[1], openai_json=message[parts[0]]) == parsed(message)
     else:
         assert message not in (TEXT, TEXT + MODEL, MODEL + TEXT)

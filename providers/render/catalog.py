@@ -4,7 +4,7 @@ import msgspec
 
 from ...core.errors import Reason, RequestError, shorten
 from ...core.json_text import read_body
-from ...core.requests import Adapter, RenderRequest, TypedChat
+from ...core.requests import AbridgedJson, Adapter, RenderRequest, TypedChat
 from ...core.settings import Limits
 from .model import Model
 
@@ -61,15 +61,18 @@ class Catalog:
         raise RequestError(message, "model", Reason.MODEL_NOT_FOUND, kind="NotFoundError")
 
     def _name_in_body(self, request: RenderRequest) -> str | None:
-        if isinstance(request.body, TypedChat):
-            name = request.body.model_name()
-        elif not isinstance(request.body, bytes):
-            name = request.body().get("model")
+        body = request.body
+        if isinstance(body, AbridgedJson):
+            body = body.without_files()
+        if isinstance(body, TypedChat):
+            name = body.model_name()
+        elif not isinstance(body, bytes):
+            name = body().get("model")
         else:
             try:
-                return _decode_named(request.body).model
+                return _decode_named(body).model
             except (ValueError, RecursionError):  # Python's parser takes more.
-                name = read_body(request.body, self.limits).get("model")
+                name = read_body(body, self.limits).get("model")
         return name if type(name) is str else None
 
     def _index(self) -> None:

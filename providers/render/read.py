@@ -56,9 +56,8 @@ class Reader:
         return parsed
 
     def plain_body(self, request: RenderRequest) -> Json:
-        if isinstance(request.body, bytes):
-            return read_body(request.body, self._settings.limits)
-        return request.body()
+        body = request.whole_body()
+        return read_body(body, self._settings.limits) if isinstance(body, bytes) else body()
 
     async def _read_whole(self, request: RenderRequest, run: Run) -> Parsed:
         body = self.plain_body(request)

@@ -6,9 +6,7 @@ that follows can scan, compare and keep the short text, and a file is held once,
 
 import binascii
 import re
-import secrets
-from collections.abc import Hashable, Iterator
-from itertools import count
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,63 +15,68 @@ import pybase64
 import xxhash
 
 from .....core.requests import Api, Json
+from .....core.results import FilePlace
+from ....media.inline_files import STAND_IN_START, InlineFile
 
 _PROBE_BYTES = 16 << 10
 _MEDIA_TYPE = r"[\w/+.-]{0,64}"
 _BASE64_START = re.compile(rb"(data:%s;base64,|)[A-Za-z0-9+/]{32}" % _MEDIA_TYPE.encode())
-_URL_START = f"attachment:{secrets.token_hex(12)}"  # No client's own text can be taken for one.
-_STAND_IN = re.compile(rb"%s\d+" % _URL_START.encode())
-_NUMBERS = count()
-
-
-class InlineFile(msgspec.Struct, weakref=True, eq=False):
-    data: bytes
-    stand_in: bytes
-    is_data_url: bool
-    """Whether its stand-in replaces a whole data URL, or bare base64."""
+_STAND_IN = re.compile(rb"%s\d+" % STAND_IN_START.encode())
 
 
 class ShortBody(msgspec.Struct):
     text: bytes
     files: dict[bytes, InlineFile] = {}
-    sent: dict[bytes, memoryview] = {}
-    """Both are by stand-in."""
+    """By stand-in."""
+    places: list[FilePlace] = []
+    """In the body as it was sent."""
 
     @property
     def sent_bytes(self) -> int:
-        return sum(map(len, self.sent.values()))
+        return sum([file.sent_bytes for file in self.files.values()])
 
     def files_in(self, part: bytes | memoryview) -> list[InlineFile]:
         """One for each stand-in in that part of `text`."""
         return [self.files[one] for one in _STAND_IN.findall(part)] if self.files else []
 
     def as_sent(self, part: memoryview) -> memoryview:
-        return memoryview(_STAND_IN.sub(lambda found: self.sent[found[0]], part))
+        return memoryview(_STAND_IN.sub(lambda found: self.files[found[0]].as_sent(), part))
 
 
 class InlineImages:
     def __init__(self) -> None:
         self._held = WeakValueDictionary[Hashable, InlineFile]()
 
-    def take_out(self, text: bytes, salt: bytes) -> ShortBody:
+    def take_out(self, pieces: Sequence[bytes | InlineFile], salt: bytes) -> ShortBody:
         """Takes any long string of sound base64. `as_attachments` tells whether it is an image."""
-        body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
+        body, texts, at = ShortBody(b""), list[bytes](), 0
+        for given in pieces:
+            for piece in self._cut(given, salt) if isinstance(given, bytes) else (given,):
+                if isinstance(piece, bytes):
+                    texts.append(piece)
+                    at += len(piece)
+                else:
+                    texts.append(piece.stand_in)
+                    body.files[piece.stand_in] = piece
+                    body.places.append((at, piece.sent_bytes, piece.number))
+                    at += piece.sent_bytes
+        body.text = b"".join(texts)
+        return body
+
+    def _cut(self, text: bytes, salt: bytes) -> Iterator[bytes | InlineFile]:
+        copied = 0
         for begin, end, head in _long_strings(text):
+            base64 = memoryview(text)[begin + len(head) : end]
             try:
-                data = pybase64.b64decode(view[begin + len(head) : end], validate=True)
+                data = pybase64.b64decode(base64, validate=True)
             except binascii.Error:
                 continue
-            # The last characters have spare bits, in which two texts of one file may differ.
             key = salt, head, text[end - 4 : end], xxhash.xxh3_64_intdigest(data)
             if (file := self._held.get(key)) is None or file.data != data:
-                stand_in = f"{_URL_START}{next(_NUMBERS)}".encode()
-                file = self._held[key] = InlineFile(data, stand_in, bool(head))
-            body.files[file.stand_in], body.sent[file.stand_in] = file, view[begin:end]
-            pieces += text[copied:begin], file.stand_in
+                file = self._held[key] = InlineFile(data, head, base64)
+            yield from (text[copied:begin], file)
             copied = end
-        if pieces:
-            body.text = b"".join([*pieces, text[copied:]])
-        return body
+        yield text[copied:]
 
 
 def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:
@@ -133,5 +136,5 @@ def _has_a_stand_in(source: Any) -> bool:
     if not (type(source) is dict and source.get("type") == "base64"):
         return False
     data, media_type = source.get("data"), source.get("media_type", "")
-    is_stand_in = type(data) is str and data.startswith(_URL_START)
+    is_stand_in = type(data) is str and data.startswith(STAND_IN_START)
     return is_stand_in and type(media_type) is str and bool(re.fullmatch(_MEDIA_TYPE, media_type))

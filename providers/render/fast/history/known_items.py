@@ -6,10 +6,11 @@ from operator import attrgetter
 
 import msgspec
 
+from .....core.json_text import likely_salt
+from ....media.inline_files import InlineFile
 from ....upstream.forms import Message
 from ...memory.trails import Trail, Trails, likely_keys, prefix_keys
-from .inline_images import InlineFile
-from .split import JsonSplitter, Split, likely_salt
+from .split import JsonSplitter, Split
 
 _SAMPLE_BYTES = 64
 _STABLE_ITEM_FROM_END = 5

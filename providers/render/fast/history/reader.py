@@ -13,7 +13,7 @@ from vllm.exceptions import VLLMClientError
 
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
-from .....core.json_text import read_body, read_list
+from .....core.json_text import likely_salt, read_body, read_list
 from .....core.limits import (
     arguments_in,
     check_arguments,
@@ -23,6 +23,7 @@ from .....core.limits import (
 )
 from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
+from ....media.inline_files import InlineFile, JsonWithFiles
 from ....media.urls import needs_fetching, tokenizer_reads_urls
 from ....upstream.forms import Message, forms_for
 from ...counting import bound_of_the_count
@@ -31,10 +32,10 @@ from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
 from .convert import Converter
-from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
+from .inline_images import InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
-from .split import JsonSplitter, Split, likely_salt
+from .split import JsonSplitter, Split
 from .worth_keeping import SMALL_BYTES, is_split_worth_keeping, is_worth_keeping
 
 _ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
@@ -80,7 +81,7 @@ class HistoryReader:
         if request.api == "completion":
             return None
         try:
-            body = self._short_body(request)
+            body = self._short_body(request, run)
             read = self._read_once(request, body, run) or self._read_resuming(request, body, run)
         except (RequestError, ValidationError, VLLMClientError) as error:
             if _is_about_the_message_count(error):
@@ -105,11 +106,16 @@ class HistoryReader:
     def forget_settings(self) -> None:
         self._settings.forget()
 
-    def _short_body(self, request: RenderRequest) -> ShortBody:
-        if not isinstance(text := request.body, bytes):
+    def _short_body(self, request: RenderRequest, run: Run) -> ShortBody:
+        if self._images and isinstance(given := request.body, JsonWithFiles):
+            body = self._images.take_out(given.pieces, likely_salt(given.without_files()))
+            held = len(given.pieces) // 2
+            run.report.caches.append(("bodies", held, len(body.places) - held))
+            return body
+        if not isinstance(text := request.whole_body(), bytes):
             return _NOT_JSON
         if self._images and len(text) > SMALL_BYTES:
-            return self._images.take_out(text, likely_salt(text))
+            return self._images.take_out([text], likely_salt(text))
         return ShortBody(text)
 
     def _read_once(self, request: RenderRequest, body: ShortBody, run: Run) -> _Conversation | None:
@@ -137,11 +143,12 @@ class HistoryReader:
     ) -> _Conversation | None:
         match = self._match(request, body)
         if match and any(map(body.files_in, _all_but_messages(match.split))):
-            assert isinstance(request.body, bytes)
-            match = self._match(request, body := ShortBody(request.body))
+            whole = request.whole_body()
+            assert isinstance(whole, bytes)
+            match = self._match(request, body := ShortBody(whole))
         if not match:
             return None
-        form, split, is_json = self._forms[request.form], match.split, type(request.body) is bytes
+        form, split, is_json = self._forms[request.form], match.split, body is not _NOT_JSON
         check_message_count(len(match.skipped) + len(match.found), self._limits)
         items = self._all_items(match, request, body, run)
         may_wait = any(map(_may_wait, items))
@@ -153,13 +160,14 @@ class HistoryReader:
         with trail:
             given = list(map(_message_of, items))
             messages = self._converter.as_chat(form, given, split.system, trail)
+        if trail.shelf:
+            run.report.held_files = body.places
         parts = sum(map(_parts_of, items))
         return _Conversation(split, (is_json, split.settings), messages, parts, may_wait, trail)
 
     def _match(self, request: RenderRequest, body: ShortBody) -> Match | None:
-        if isinstance(request.body, bytes):
+        if not isinstance(request.body, TypedChat):
             return self._items.match_json(request.form, body.text, self._splitters[request.form])
-        assert isinstance(request.body, TypedChat)
         pieces, spans, end = request.body.message_bytes(), [], 0
         if not pieces:
             return None

@@ -12,8 +12,6 @@ from .....core.fast_paths import StepAside
 from .....core.limits import check_message_count, may_have_too_many_values
 from .....core.settings import Limits
 
-_SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
-_SALT_SEARCH_BYTES = 2048
 # Stands in for the skipped messages. No client can know it, so it shows where they stood.
 _SKIPPED = b'"%s"' % secrets.token_hex(16).encode()
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
@@ -116,12 +114,6 @@ class JsonSplitter:
             return self._decode(scanned.decoded)
         except (ValueError, RecursionError):  # Python's parser takes more, such as NaN.
             raise StepAside("json") from None
-
-
-def likely_salt(text: bytes) -> bytes:
-    ends = text[:_SALT_SEARCH_BYTES] + text[-_SALT_SEARCH_BYTES:]
-    found = _SALT.match(ends, at) if (at := ends.find(b'"cache_salt"')) >= 0 else None
-    return found[1] if found else b""
 
 
 def _split(
