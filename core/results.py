@@ -90,6 +90,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     """Of a batch, for each further model."""
     held_files: list[FilePlace] = []
     """Those in its JSON that the worker now remembers."""
+    salt: bytes = b""
+    """With those, the JSON of its `cache_salt`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,7 +83,7 @@ def copy_body(kind: Kind, frame: memoryview) -> Body:
 
 def copy_around(gaps: list[FilePlace], kind: Kind, frame: memoryview) -> Body | None:
     """For a frame whose `gaps` hold old bytes in place of images. None if it must come whole."""
-    if not (_takes_gaps(kind) and (parts := _place_of_json(kind, frame))):
+    if not (parts := _place_of_json(kind, frame)):
         return None
     place, message = parts
     pieces, at = list[bytes | InlineFile](), place.start
@@ -97,15 +97,11 @@ def copy_around(gaps: list[FilePlace], kind: Kind, frame: memoryview) -> Body | 
     return Body(message, json_start=place.start, abridged=JsonWithFiles(pieces))
 
 
-def places_in_job(kind: Kind, body: Body, in_json: list[FilePlace]) -> list[FilePlace]:
+def places_in_job(body: Body, in_json: list[FilePlace]) -> list[FilePlace]:
     """Those that `copy_around` could do without."""
-    if not (_takes_gaps(kind) and (body.json or body.abridged)):
+    if not (body.json or body.abridged):
         return []
     return [(body.json_start + start, size, number) for start, size, number in in_json]
-
-
-def _takes_gaps(kind: Kind) -> bool:
-    return kind in HTTP_APIS or kind in _GRPC_REQUESTS
 
 
 def _place_of_json(kind: Kind, frame: memoryview) -> tuple[slice, bytes] | None:

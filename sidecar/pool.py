@@ -10,10 +10,10 @@ from ..core.errors import FatalError, Reason, RequestError
 from ..core.settings import QueueSettings
 from . import metrics
 from .backlog import Backlog, Job, overloaded
+from .channel import Channel, shared_memory
 from .frames import (
     Allowance,
     Cancel,
-    Channel,
     Done,
     Downloaded,
     Follow,
@@ -22,7 +22,6 @@ from .frames import (
     ToFront,
     Waiting,
     Warm,
-    shared_memory,
 )
 from .parent_link import ParentLink
 from .worker_link import Duty, WorkerLink
@@ -172,14 +171,15 @@ class Pool:
             return
         elif isinstance(head, Done):
             worker.finish(job)
-            worker.resent_images.remember(job, head.report.held_files)
+            worker.resent_images.remember(job, head.report)
             if not job.result.done():
                 job.answered_by = worker.pid
                 job.result.set_result((head, bytes(body)))
             if not job.only_for:
                 self.backlog.observe(job, head.was_heavy and self._size > 1, worker.since)
         elif isinstance(head, SendWhole):
-            worker.send_whole(job)
+            # The worker had no task to cancel, if the caller has left.
+            (worker.finish if job.result.done() else worker.send_whole)(job)
         elif isinstance(head, Heavy):
             worker.finish(job)
             self._defer(job, head.downloads)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from ..core.json_text import likely_salt
-from ..core.results import FilePlace
+from ..core.results import FilePlace, Report
 from .backlog import Job
-from .frames import SHARED_BYTES
+from .channel import SHARED_BYTES, SMALLEST_SHARED_BYTES
+from .frames import TAKE_GAPS
 
 _OPENING_BYTES = 32
 
@@ -28,15 +29,15 @@ class ResentImages:
     def __init__(self, budget_bytes: int) -> None:
         self._last = LRUCache[Hashable, _Sent](budget_bytes, lambda sent: len(sent.body))
 
-    def remember(self, job: Job, places: list[FilePlace]) -> None:
-        if places and len(job.body) <= min(self._last.maxsize, SHARED_BYTES):
-            self._last[_key(job)] = _Sent(job.body, places)
+    def remember(self, job: Job, report: Report) -> None:
+        if report.held_files and _may_have_gaps(job) and len(job.body) <= self._last.maxsize:
+            self._last[job.conversation, report.salt] = _Sent(job.body, report.held_files)
 
     def find(self, job: Job) -> list[FilePlace]:
         """Their places in the job's body, in order. Some may have moved, or been dropped."""
-        if not (self._last and len(job.body) <= SHARED_BYTES):
+        if not (_may_have_gaps(job) and self._last):
             return []
-        if (last := self._last.pop(_key(job), None)) is None:
+        if (last := self._last.pop((job.conversation, likely_salt(job.body)), None)) is None:
             return []
         found, at, earlier = [], 0, memoryview(last.body)
         for start, size, number in last.places:
@@ -49,5 +50,5 @@ class ResentImages:
         return found
 
 
-def _key(job: Job) -> Hashable:
-    return job.conversation, likely_salt(job.body)
+def _may_have_gaps(job: Job) -> bool:
+    return SMALLEST_SHARED_BYTES <= len(job.body) <= SHARED_BYTES and job.work.kind in TAKE_GAPS

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..core.supervision import Supervisor, TooHeavy
-from .frames import Allowance, Channel, Downloaded, ToWorker, Waiting, Work
+from .channel import Channel
+from .frames import Allowance, Downloaded, ToWorker, Waiting, Work
 
 _LIGHT_SECONDS = 0.25
 

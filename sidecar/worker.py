@@ -20,8 +20,9 @@ from ..providers.render.catalog import Catalog
 from ..providers.render.run import Run
 from ..providers.render.start_up import warm_up
 from .audit import Answered, Auditor
+from .channel import Channel
 from .decode import Body, copy_around, copy_body, places_in_job
-from .frames import Channel, Done, Failure, Follow, Heavy, Kind, SendWhole, ToWorker, Warm, Work
+from .frames import Done, Failure, Follow, Heavy, Kind, SendWhole, ToWorker, Warm, Work
 from .handlers import Handlers
 from .supervisor import JobSupervisor
 
@@ -98,7 +99,7 @@ class _Worker:
             del self._tasks[job.id]
         seconds = run.report.seconds["worker"] = perf_counter() - start
         if in_json := run.report.held_files:
-            run.report.held_files = places_in_job(job.kind, body, in_json)
+            run.report.held_files = places_in_job(body, in_json)
         done.was_heavy = supervisor.is_heavy
         if job.keep_for_audit:
             outcome = done.failure.reason if done.failure else b"".join(reply)

@@ -4,7 +4,8 @@ from enum import Enum, auto
 from time import monotonic
 
 from .backlog import Job
-from .frames import Allowance, Channel, ToFront
+from .channel import Channel
+from .frames import Allowance, ToFront
 from .resent_images import ResentImages
 
 

@@ -15,7 +15,8 @@ from tokenside.core.limits import check_json_values
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.sidecar.frames import Cancel, Channel, ToWorker, shared_memory
+from tokenside.sidecar.channel import Channel, shared_memory
+from tokenside.sidecar.frames import Cancel, ToWorker
 from tokenside.sidecar.guess import conversation
 
 from .support.bodies import chat

@@ -89,7 +89,15 @@ def test_which_images_reach_the_worker_only_once(pair, api):
     assert held(*later[:3]) == 3
     assert held(*later[1:], temperature=0.5) == 3  # One is dropped, one is new, and all have moved.
     assert held(*later[1:], cache_salt="another") == 0
+    pair.sidecar.post("/tokenize", agent(pair, "chat", first, *later[1:]))
     assert held(*later[1:]) == 4
+
+
+@on("qwen2.5-vl")
+def test_a_salt_that_the_front_cannot_see_still_keeps_images_apart(pair):
+    body = agent(pair, "chat", *[photo((130, 130), "png", 320 + n) for n in range(2)])
+    for salt in ("one", "another"):
+        assert held_images(pair, "chat", body | {"cache_salt": salt, "user": "a" * 3000}) == 0
 
 
 @on("qwen2.5-vl")

@@ -1,5 +1,7 @@
 """A sidecar's models, and which of them a request means."""
 
+from contextlib import suppress
+
 import msgspec
 
 from ...core.errors import Reason, RequestError, shorten
@@ -61,18 +63,18 @@ class Catalog:
         raise RequestError(message, "model", Reason.MODEL_NOT_FOUND, kind="NotFoundError")
 
     def _name_in_body(self, request: RenderRequest) -> str | None:
-        body = request.body
-        if isinstance(body, AbridgedJson):
-            body = body.without_files()
+        if isinstance(body := request.body, bytes | AbridgedJson):
+            with suppress(ValueError, RecursionError):  # Python's parser takes more.
+                return _decode_named(
+                    body if isinstance(body, bytes) else body.without_files()
+                ).model
+        body = request.whole_body()
         if isinstance(body, TypedChat):
             name = body.model_name()
-        elif not isinstance(body, bytes):
-            name = body().get("model")
         else:
-            try:
-                return _decode_named(body).model
-            except (ValueError, RecursionError):  # Python's parser takes more.
-                name = read_body(body, self.limits).get("model")
+            name = (read_body(body, self.limits) if isinstance(body, bytes) else body()).get(
+                "model"
+            )
         return name if type(name) is str else None
 
     def _index(self) -> None:

@@ -160,8 +160,8 @@ class HistoryReader:
         with trail:
             given = list(map(_message_of, items))
             messages = self._converter.as_chat(form, given, split.system, trail)
-        if trail.shelf:
-            run.report.held_files = body.places
+        if trail.shelf and body.places:
+            run.report.held_files, run.report.salt = body.places, split.salt
         parts = sum(map(_parts_of, items))
         return _Conversation(split, (is_json, split.settings), messages, parts, may_wait, trail)
 
