@@ -40,7 +40,7 @@ monitoring: $(READY) ## Try deploy/monitoring's alerts and dashboard, with Prome
 	$(BIN)/pytest tests/check_monitoring.py
 
 # The commit of each release. One that git cannot find fails the check.
-RELEASES := 27357f8
+RELEASES := 27357f8 4afaed0
 breaking: $(READY) ## Check proto/ for changes that break a release
 	set -e; for release in $(RELEASES); do \
 		mkdir -p .cache/releases; \

@@ -66,7 +66,7 @@ class Gateway:
     async def watch(self) -> None:
         while True:
             await asyncio.sleep(1)
-            await self._server.set_healthy(await self._is_healthy())
+            self._server.set_healthy(await self._is_healthy())
 
     async def stop(self) -> None:
         await self._render.close()

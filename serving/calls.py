@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
 
 SECONDS_BUCKETS = (5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 _HELD_BYTES = Gauge("tokenside_queue_bytes", "Bytes of the requests and replies that are held")
@@ -49,6 +50,7 @@ class Call(msgspec.Struct):
     """Set once it has been begun for other servers to continue."""
     late_error: RequestError | None = None
     """One that the client was told of inside a reply that had begun."""
+    is_keyless: bool = False
 
     def adopt_id(self, given: object) -> None:
         """Takes an ID from the request's body, unless a header gave one."""
@@ -76,6 +78,10 @@ class Calls:
         call_id = given or f"{random.getrandbits(64):016x}"
         return Call(method, headers, given or None, call_id, monotonic(), Holding(self.budget))
 
+    def begin_keyless(self) -> Call:
+        """Such a call is not counted. It holds nothing of the budget, which may well be full."""
+        return Call("", {}, None, "", monotonic(), Holding(Budget(0)), is_keyless=True)
+
     def admit(self, headers: Mapping[str, str]) -> None:
         if self._settings.api_key:
             check_api_key(self._settings.api_key, headers)
@@ -94,7 +100,11 @@ class Calls:
         return {"x-request-id": call.id, **trace}
 
     async def unless_stalled(
-        self, moving: Awaitable[T], patience: Patience, size: int | None = 0
+        self,
+        moving: Awaitable[T],
+        patience: Patience,
+        size: int | None = 0,
+        is_keyless: bool = False,
     ) -> T:
         """Waits for a client to send or read. Raises `RequestError` if it is dropped."""
         task, dropped = asyncio.current_task(), list[RequestError]()
@@ -104,7 +114,7 @@ class Calls:
             dropped.append(why)
             task.cancel()
 
-        transfer = self.stalls.begin(drop, size, patience)
+        transfer = self.stalls.begin(drop, size, patience, is_keyless)
         try:
             return await moving
         except asyncio.CancelledError:
@@ -115,19 +125,21 @@ class Calls:
         finally:
             self.stalls.end(transfer)
 
-    def fail(self, call: Call, error: BaseException) -> RequestError:
-        """Ends a call that raised, and gives the error to send. Passes a cancellation on."""
-        if isinstance(error, asyncio.CancelledError | GeneratorExit):
-            expired = call.deadline is not None and monotonic() > call.deadline - 0.01
-            self.end(call, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
-            raise error
-        if not isinstance(error, RequestError):
-            error = internal_error(error, call.id)
-        # Its frames hold the body, in cycles that would keep that until a collection.
-        error.__traceback__ = error.__context__ = error.__cause__ = None
-        call.facts["reason"] = error.reason.name
-        self.end(call, error.reason.code)
-        return error
+    def cancelled(self, call: Call, cause: BaseException) -> None:
+        """Ends a call whose client has left, or whose deadline has passed."""
+        drop_frames(cause)
+        call.holding.resize(0)
+        expired = call.deadline is not None and monotonic() > call.deadline - 0.01
+        self.end(call, "DEADLINE_EXCEEDED" if expired else "CANCELLED")
+
+    def fail(self, call: Call, error: Exception) -> RequestError:
+        """Ends a call that raised, and gives the error to send."""
+        refusal = error if isinstance(error, RequestError) else internal_error(error, call.id)
+        drop_frames(error)
+        call.holding.resize(0)
+        call.facts["reason"] = refusal.reason.name
+        self.end(call, refusal.reason.code)
+        return refusal
 
     def end(self, call: Call, code: str = "OK") -> None:
         seconds = monotonic() - call.start
@@ -146,6 +158,16 @@ class Calls:
         count, histogram = self._series(method, code, model)
         count.inc()
         histogram.observe(seconds)
+
+
+def drop_frames(error: E) -> E:
+    """Frees a call's body at once.
+
+    The frames of an exception hold the body, and the exception is often in a cycle: with its task,
+    or with a future in one of those frames. Python would free that only in some later collection.
+    """
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
 
 
 def _beginning_of(call: Call) -> tuple[str, Mapping[str, str], float]:

@@ -10,7 +10,6 @@ from grpc_status import rpc_status
 
 from ..core.errors import RequestError, printable
 from ..core.json_text import write
-from .grpc_core import Status
 
 DOMAIN = "tokenside"
 ErrorShape = Callable[[RequestError], bytes]
@@ -23,7 +22,7 @@ _ANTHROPIC_TYPES = {
 }
 
 
-def grpc_status(error: RequestError, request_id: str) -> Status:
+def grpc_status(error: RequestError, request_id: str) -> grpc.Status:
     code = grpc.StatusCode[error.reason.code]
     message = error.message
     field = printable(error.field or "").removeprefix("body.")
@@ -38,8 +37,7 @@ def grpc_status(error: RequestError, request_id: str) -> Status:
     status.details.add().Pack(
         error_details_pb2.ErrorInfo(reason=error.reason.name, domain=DOMAIN, metadata=metadata)
     )
-    sent = rpc_status.to_status(status)
-    return Status(sent.code, sent.details, sent.trailing_metadata)
+    return rpc_status.to_status(status)
 
 
 def error_json(error: RequestError) -> bytes:

@@ -9,7 +9,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from ..core.errors import MALFORMED, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
-from .inflate import inflate, too_large, wrongly_encoded
+from .inflate import body_limit, inflate, wrongly_encoded
 from .stalls import Patience
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ _PIECE_BYTES = 256 << 10
 
 class HttpBodies:
     def __init__(self, settings: ServerSettings, calls: Calls) -> None:
-        self._settings, self._calls = settings, calls
+        self._limit, self._calls = body_limit(settings), calls
 
     async def read_json(self, call: Call, request: web.Request) -> bytes:
         """The bytes of a JSON body that is within the limit."""
@@ -29,8 +29,7 @@ class HttpBodies:
         encoding = request.headers.get("Content-Encoding", "").lower()
         if encoding in ("br", "zstd"):
             raise RequestError("Content-Encoding must be gzip or deflate.", kind=MALFORMED)
-        if (request.content_length or 0) > self._settings.max_body_bytes:
-            raise too_large(self._settings)
+        self._limit.check(request.content_length or 0)
         pieces: list[bytes] = []
         try:
             while not request.content.at_eof():
@@ -41,7 +40,7 @@ class HttpBodies:
         body = b"".join(pieces)
         pieces.clear()
         if encoding in ("gzip", "deflate"):
-            return await inflate(body, call.holding, self._settings)
+            return await inflate(body, call.holding, self._limit)
         return body
 
     async def send(self, request: web.Request, whole: web.Response) -> web.StreamResponse:
@@ -69,8 +68,7 @@ class HttpBodies:
     async def _next_piece(self, call: Call, request: web.Request) -> bytes:
         chunks, goal = [], call.holding.size + _PIECE_BYTES
         while call.holding.size < goal and (chunk := await request.content.readany()):
-            if (size := call.holding.size + len(chunk)) > self._settings.max_body_bytes:
-                raise too_large(self._settings)
+            self._limit.check(size := call.holding.size + len(chunk))
             call.holding.resize(size)
             chunks.append(chunk)
         return b"".join(chunks)

@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ..core.errors import Reason, RequestError
 from ..core.settings import ServerSettings
-from .calls import Call, Calls
+from .calls import Call, Calls, drop_frames
 from .counting import current_metrics
 from .errors import ErrorShape, error_json, error_response
 from .http_bodies import HttpBodies
@@ -115,12 +115,14 @@ class HttpServer:
             response = await handle(call, request)
             if isinstance(response, web.Response):
                 call.holding.resize(response.content_length or 0, is_reply=True)
-        except ConnectionResetError:
-            calls.end(call, "CANCELLED")
+        except asyncio.CancelledError as cancellation:
+            calls.cancelled(call, cancellation)
+            raise
+        except ConnectionResetError as reset:
+            calls.cancelled(call, reset)
             return _hang_up(request)
-        except BaseException as error:
+        except Exception as error:
             response = error_response(calls.fail(call, error), errors)
-            call.holding.resize(0)
             if request.writer.output_size:  # A stream has begun, and its client does not read.
                 return _hang_up(request)
         else:
@@ -135,7 +137,11 @@ class HttpServer:
             response.force_close()
         try:
             return await self._bodies.send(request, response)
-        except (RequestError, ConnectionError):
+        except asyncio.CancelledError as cancellation:
+            drop_frames(cancellation)
+            raise
+        except (RequestError, ConnectionError) as error:
+            drop_frames(error)
             return _hang_up(request)
 
     def _is_old(self, request: web.Request, now: float) -> bool:

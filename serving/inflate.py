@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from typing import NamedTuple
 
 from ..core.errors import Reason, RequestError
 from ..core.settings import MIB, ServerSettings
@@ -12,13 +13,27 @@ _INPUT_STEP_BYTES = 64 << 10
 _PIECE_OVERHEAD_BYTES = 1024  # So that the budget ends a body of a million empty members.
 
 
+class BodyLimit(NamedTuple):
+    most_bytes: int
+    refusal: str
+
+    def check(self, size: int) -> None:
+        if size > self.most_bytes:
+            raise RequestError(self.refusal, "body", Reason.BODY_TOO_LARGE)
+
+
+def body_limit(settings: ServerSettings) -> BodyLimit:
+    refusal = f"The body is over {settings.max_body_mb:g} MiB. Send less, or raise --max-body-mb."
+    return BodyLimit(settings.max_body_bytes, refusal)
+
+
 def looks_compressed(body: bytes) -> bool:
     """No request of ours begins as gzip or zlib do."""
     is_zlib = body[:1] == b"x" and int.from_bytes(body[:2]) % 31 == 0
     return is_zlib or body.startswith(b"\x1f\x8b")
 
 
-async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> bytes:
+async def inflate(body: bytes, holding: Holding, limit: BodyLimit) -> bytes:
     is_wrapped = looks_compressed(body) or (body[:1] and body[0] & 0xF == 8)
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB if is_wrapped else _BARE)
     pieces, size, read = list[bytes](), 0, 0
@@ -29,13 +44,12 @@ async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> by
         if not rest:
             rest = body[read : (read := read + _INPUT_STEP_BYTES)]
         try:
-            pieces.append(inflater.decompress(rest, MIB))
+            pieces.append(inflater.decompress(rest, min(MIB, limit.most_bytes + 1)))
         except zlib.error:
             raise wrongly_encoded() from None
         if not (rest or pieces[-1]):
             raise wrongly_encoded()
-        if (size := size + len(pieces[-1])) > settings.max_body_bytes:
-            raise too_large(settings)
+        limit.check(size := size + len(pieces[-1]))
         holding.resize(len(body) + size + _PIECE_OVERHEAD_BYTES * len(pieces))
         await asyncio.sleep(0)
     return b"".join(pieces)
@@ -43,11 +57,3 @@ async def inflate(body: bytes, holding: Holding, settings: ServerSettings) -> by
 
 def wrongly_encoded() -> RequestError:
     return RequestError("The body is cut short or wrongly encoded.", "body")
-
-
-def too_large(settings: ServerSettings) -> RequestError:
-    return RequestError(
-        f"The body is over {settings.max_body_mb:g} MiB. Send less, or raise --max-body-mb.",
-        "body",
-        Reason.BODY_TOO_LARGE,
-    )

@@ -12,7 +12,6 @@ import grpc
 
 from ..core.address import Address
 from ..core.errors import FatalError
-from .grpc_core import CoreServer
 
 _BACKLOG = 1024
 
@@ -36,12 +35,15 @@ def listen(address: Address, flag: str, mode: int) -> tuple[socket.socket, Addre
 
 
 def listen_grpc(
-    server: CoreServer, address: Address, credentials: grpc.ServerCredentials | None, mode: int
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None, mode: int
 ) -> Address:
     # gRPC's own failure names no cause, and it would take a live server's socket file.
     listen(address, "--grpc", mode)[0].close()
     with _claiming(address, "--grpc", mode):
-        port = server.add_port(str(address), credentials)
+        if credentials:
+            port = server.add_secure_port(str(address), credentials)
+        else:
+            port = server.add_insecure_port(str(address))
     return address if address.path else replace(address, port=port)
 
 

@@ -8,7 +8,7 @@ from ..core.errors import Reason, RequestError
 
 M = TypeVar("M", bound=Message)
 
-# Parsed, an empty message of two bytes takes a hundred.
+# Parsed, an empty message of two bytes takes a hundred, and protobuf has no limit on their number.
 _COUNT_FIRST_BYTES, _MOST_FIELDS = 2 << 20, 500_000
 _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}

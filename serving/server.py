@@ -61,21 +61,21 @@ class Server:
             if not self._calls.ready:
                 serving.cancel()
             self.http.closing = True
-            await self.set_healthy(False)
+            self.set_healthy(False)
             if serving.done():
                 serving.result()
             elif self._calls.ready:
                 await self._linger(stopping.result())
         serving.cancel()
 
-    async def set_healthy(self, healthy: bool) -> None:
+    def set_healthy(self, healthy: bool) -> None:
         self.http.healthy = healthy and not self.http.closing
-        await self.grpc.set_healthy(self.http.healthy)
+        self.grpc.set_healthy(self.http.healthy)
 
     async def give_up(self) -> None:
         """Fails health and liveness for good, and waits to be stopped."""
         self.http.alive = False
-        await self.set_healthy(False)
+        self.set_healthy(False)
         await asyncio.Event().wait()
 
     async def _serve(self, service: Service) -> None:
@@ -84,7 +84,7 @@ class Server:
         await asyncio.to_thread(measure_memory)
         expect_requests()
         self._calls.ready = True
-        await self.set_healthy(True)
+        self.set_healthy(True)
         log.info("Ready after %.1f s", monotonic() - start)
         await service.watch()
 

@@ -108,6 +108,7 @@ class Pool:
             raise
         finally:
             self.backlog.release(job)
+            job.body = b""  # Its worker has a copy, and may hold the job for a while yet.
 
     def start_now(self, job: Job) -> bool:
         """Starts a job on its `only_for` worker, if that is free and no request is waiting."""

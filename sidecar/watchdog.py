@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from time import monotonic
 
 from ..core.errors import FatalError, Reason, RequestError
@@ -13,7 +13,7 @@ from .worker_link import WorkerLink
 
 log = logging.getLogger(__name__)
 
-SetHealthy = Callable[[bool], Awaitable[None]]
+SetHealthy = Callable[[bool], None]
 
 _TICK_SECONDS = 0.1
 _SURELY_HEAVY_SECONDS = 0.5
@@ -35,7 +35,7 @@ class Watchdog:
                 if worker.usable:
                     had_a_worker_at = monotonic()
                     self._look_at(worker)
-            await self._judge_health(monotonic() - had_a_worker_at)
+            self._judge_health(monotonic() - had_a_worker_at)
 
     def _look_at(self, worker: WorkerLink) -> None:
         if (job := worker.current) is None:
@@ -59,13 +59,13 @@ class Watchdog:
                 job.heavy = True
                 pool.end(worker, "heavy")
 
-    async def _judge_health(self, seconds_without_workers: float) -> None:
+    def _judge_health(self, seconds_without_workers: float) -> None:
         if seconds_without_workers > _GIVE_UP_AFTER_SECONDS:
             raise FatalError("no worker is left, and none can be started")
         is_down = seconds_without_workers > _UNHEALTHY_AFTER_SECONDS
         if is_down != self._is_down:
             log.warning("No worker is left" if is_down else "A worker is ready again")
             self._is_down = is_down
-            await self._set_healthy(not is_down)
+            self._set_healthy(not is_down)
         if is_down:
             self._pool.fail_all(RequestError("No worker is left.", None, Reason.NOT_READY))

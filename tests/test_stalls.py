@@ -34,8 +34,11 @@ from .support.memory import watch_peak
 from .support.pair import LOOPBACK
 from .support.processes import Sidecar, http_call, wait_for
 from .support.stallers import (
+    CHECK,
     METHOD,
     ROUTE,
+    WATCH,
+    DeafGrpcCall,
     gzipped,
     half_sent_grpc,
     half_sent_http,
@@ -97,7 +100,7 @@ def test_half_sent_plain_uploads(sidecar, stalled):
     assert {client.recv(12) for client in clients} == {b"HTTP/1.1 408", b"HTTP/1.1 429"}
 
 
-@pytest.mark.parametrize("method", [METHOD, "/grpc.health.v1.Health/Check"])
+@pytest.mark.parametrize("method", [METHOD, CHECK])
 def test_half_sent_grpc_messages(sidecar, stalled, method):
     clients = [stalled(half_sent_grpc(sidecar.address, 30 * MIB, method)) for _ in range(30)]
     assert len(clients) * 30 > 2 * MOST_GROWTH_MIB  # Which the fixture holds the server to.
@@ -123,6 +126,35 @@ def test_replies_that_are_never_read(sidecar, stalled, transport):
     wait_for(lambda: 13 * MIB < held(sidecar) <= 64 * MIB)
     assert sidecar.client.chat(chat("Hi")).token_ids
     wait_for(lambda: finished(sidecar) > before + 30, 60)
+
+
+@pytest.mark.parametrize("method", [CHECK, WATCH])
+def test_a_health_reply_that_is_never_read(sidecar, stalled, method):
+    assert stalled(DeafGrpcCall(sidecar.address, method)).is_closed_by_the_server.wait(30)
+
+
+@pytest.mark.parametrize("how", ["deadline", "cancel", "hang_up", "hang_up_while_sending"])
+def test_the_body_of_an_abandoned_call_is_freed_at_once(sidecar, how):
+    method, ended = sidecar.client.channel.unary_unary(METHOD), finished(sidecar)
+
+    def abandon(body):
+        request = pb.RenderChatRequest(openai_json=body).SerializeToString()
+        if how == "deadline":
+            assert method.future(request, timeout=0.05).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            return
+        send = {"hang_up": unread_http, "hang_up_while_sending": half_sent_http}.get(how)
+        call = send(sidecar.port, body) if send else method.future(request)
+        wait_for(lambda: held(sidecar) >= 4 * MIB)
+        call.close() if send else call.cancel()
+        wait_for(lambda: not held(sidecar))
+
+    with MediaHost() as host:
+        never_answered = json.dumps(look(host.url(picture(), delay=60), user="x" * 4 * MIB))
+        peak_mib = watch_peak(sidecar.popen.pid)
+        for _ in range(40):
+            abandon(never_answered.encode())
+    assert finished(sidecar) >= ended + 35
+    assert peak_mib() < 60
 
 
 def test_what_a_dropped_client_held_is_freed_with_no_collection():
@@ -247,7 +279,8 @@ def test_the_budget_adds_up_and_leaves_room_for_small_calls(changes):
 
 def test_sigterm_waits_for_a_reply_that_is_read_slowly(sidecar):
     """Last, since it stops the shared sidecar."""
-    with closing(unread_http(sidecar.port, TENSORS)) as client:
+    deaf_watcher = DeafGrpcCall(sidecar.address, WATCH)  # Which must not hold the end up.
+    with closing(unread_http(sidecar.port, TENSORS)) as client, closing(deaf_watcher):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, MIB)
         reply = client.makefile("rb")
         data = reply.read(100)

@@ -3,7 +3,9 @@
 import json
 import socket
 import struct
+import threading
 import zlib
+from contextlib import suppress
 
 import grpc
 
@@ -11,7 +13,9 @@ from tokenside.v1 import render_pb2 as pb
 
 ROUTE = "/v1/chat/completions/render"
 METHOD = "/tokenside.v1.RenderService/RenderChat"
-_DATA, _HEADERS, _SETTINGS, _WINDOW_UPDATE = 0, 1, 4, 8
+CHECK, WATCH = "/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"
+REFLECT = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+_DATA, _HEADERS, _SETTINGS, _PING, _WINDOW_UPDATE = 0, 1, 4, 6, 8
 
 
 def gzipped(data):
@@ -36,7 +40,7 @@ def half_sent_http(port, body, headers=""):
 
 
 def unread_http(port, body):
-    data = json.dumps(body).encode()
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
     connection = _posting(port, len(data))
     connection.sendall(data)
     return connection
@@ -51,8 +55,8 @@ def unread_grpc(address, body):
     return channel
 
 
-def half_sent_grpc(address, size, method=METHOD):
-    """Speaks HTTP/2 by hand, and sends `size` bytes of a longer message unless it is stopped."""
+def _begin_grpc_call(address, method, settings=b""):
+    """Speaks HTTP/2 by hand."""
     connection = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), 30)
     fields = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "a"}
     fields |= {"content-type": "application/grpc", "te": "trailers"}
@@ -60,8 +64,39 @@ def half_sent_grpc(address, size, method=METHOD):
         b"\0" + bytes([len(key)]) + key.encode() + bytes([len(value)]) + value.encode()
         for key, value in fields.items()
     )
-    connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _frame(_SETTINGS, 0, 0))
+    connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _frame(_SETTINGS, 0, 0, settings))
     connection.sendall(_frame(_HEADERS, 4, 1, block))
+    return connection
+
+
+class DeafGrpcCall:
+    """Sends its message and answers pings, but leaves the server no room for any reply."""
+
+    def __init__(self, address, method, message=b""):
+        no_window = struct.pack(">HI", 4, 0)
+        self._connection = _begin_grpc_call(address, method, no_window)
+        self._connection.settimeout(None)
+        self._connection.sendall(_frame(_DATA, 1, 1, struct.pack(">BI", 0, len(message)) + message))
+        self.is_closed_by_the_server = threading.Event()
+        threading.Thread(target=self._stay_connected, daemon=True).start()
+
+    def _stay_connected(self):
+        with suppress(OSError, struct.error), self._connection.makefile("rb") as incoming:
+            while True:
+                kind, flags, _, data = _read_frame(incoming)
+                if kind in (_PING, _SETTINGS) and not flags:
+                    self._connection.sendall(_frame(kind, 1, 0, data if kind == _PING else b""))
+        self.is_closed_by_the_server.set()
+
+    def close(self):
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self._connection.close()
+
+
+def half_sent_grpc(address, size, method=METHOD):
+    """Sends `size` bytes of a longer message, unless it is stopped."""
+    connection = _begin_grpc_call(address, method)
     connection.sendall(_frame(_DATA, 0, 1, struct.pack(">BI", 0, size + 1)))
     windows, incoming = [65535 - 5] * 2, connection.makefile("rb")  # The connection's, the call's.
     initial, piece = 65535, 16384

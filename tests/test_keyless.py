@@ -1,0 +1,69 @@
+"""Health and reflection need no key, so under the default limits they must cost little."""
+
+from contextlib import ExitStack, closing
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from .support.bodies import chat
+from .support.memory import watch_peak
+from .support.pair import on
+from .support.processes import wait_for
+from .support.stallers import CHECK, REFLECT, WATCH, half_sent_grpc
+
+MIB = 1 << 20
+SERVING = HealthCheckResponse(status="SERVING").SerializeToString()
+EMPTY_FIELDS = b"\x0a\x00" * 1_000_000
+
+
+def own_connection(pair):
+    return grpc.insecure_channel(pair.sidecar.address, [("grpc.use_local_subchannel_pool", 1)])
+
+
+@on("smollm2")
+@pytest.mark.parametrize("method", [CHECK, WATCH, REFLECT])
+def test_a_message_that_inflates_is_refused_after_a_few_kilobytes(pair, method):
+    long_name = HealthCheckRequest(service="a" * 100 * MIB).SerializeToString()
+    peak_mib = watch_peak(pair.sidecar.popen.pid)
+    with own_connection(pair) as channel:
+        calls = [
+            channel.unary_stream(method)(message, compression=grpc.Compression.Gzip, timeout=60)
+            for message in [long_name] * 2 + [EMPTY_FIELDS] * 20
+        ]
+        for call in calls:
+            with pytest.raises(grpc.RpcError, match=r"(?s)RESOURCE_EXHAUSTED.*may hold 4 KiB"):
+                next(call)
+    assert peak_mib() < 20
+
+
+@on("smollm2")
+def test_large_messages_that_arrive_slowly_get_no_part_of_the_budget(pair):
+    front = pair.sidecar.processes()[0]
+    idle = front.memory_info().rss
+    with ExitStack() as clients:
+        for _ in range(16):
+            clients.enter_context(closing(half_sent_grpc(pair.sidecar.address, 30 * MIB, WATCH)))
+        wait_for(lambda: front.memory_info().rss < idle + 100 * MIB, 5)
+        assert pair.client.chat(chat("Hi")).token_ids
+
+
+@on("smollm2")
+def test_open_calls_are_bounded_and_one_client_cannot_take_anothers(pair):
+    with own_connection(pair) as greedy, own_connection(pair) as other:
+
+        def is_taken(watch):
+            try:
+                return next(watch) == SERVING
+            except grpc.RpcError as error:
+                assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+                return False
+
+        watches = [greedy.unary_stream(WATCH)(b"") for _ in range(400)]
+        assert sum(map(is_taken, watches)) == 2 + 256
+        others_watch = other.unary_stream(WATCH)(b"")
+        assert is_taken(others_watch)
+        assert other.unary_unary(CHECK)(b"") == SERVING
+        for watch in watches:
+            watch.cancel()
+        wait_for(lambda: greedy.unary_unary(CHECK).future(b"").code() == grpc.StatusCode.OK)
