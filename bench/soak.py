@@ -1,7 +1,7 @@
 """`make soak`: 50,000 mixed requests, each checked against stock vLLM, while workers are killed.
 
 No worker is killed in the first half, since a new worker would hide a leak. In the second, other
-clients also stall and send costly requests.
+clients also stall, abandon calls, call with no key and send costly requests.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from tests.support.pair import ROUTES
 from tests.support.processes import Sidecar, wait_for
 from tests.support.typed import to_typed
 from tokenside.client import AsyncRenderClient, CallError
+from tokenside.core.settings import ServerSettings
 
 from .contenders import Answer, Contender, folder, python_flags, stock
 from .conversations import MODEL_NAME
@@ -182,8 +183,13 @@ def main() -> None:
     table(["After requests", "Memory, MB"], soak.memory)
     print(f"Slowest health check: {soak.slowest_health * 1e3:.0f} ms")
     print(f"Most memory: {cap.peak_mb:.0f} MB ({cap.at_the_peak}), under a cap of {_MEMORY_CAP_MB}")
+    budget_mb = ServerSettings().budget_bytes / 1e6
+    print(
+        f"The front grew by {cap.front_growth_mb:.0f} MB at most, with a budget of {budget_mb:.0f}"
+    )
     growth = max(mb for _, mb in soak.memory[2:5]) / soak.memory[1][1]
-    if soak.counts["right"] != soak.total or soak.counts["unhealthy"] or growth > 1.05:
+    is_bounded = growth <= 1.05 and cap.front_growth_mb <= budget_mb
+    if soak.counts["right"] != soak.total or soak.counts["unhealthy"] or not is_bounded:
         sys.exit("The soak failed")
 
 

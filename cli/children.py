@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 from ..core.errors import FatalError, printable
 from ..core.requests import Json
+from .config_access import for_a_private_server
 
 _PR_SET_PDEATHSIG = 1
 # These describe the user's own listeners, which a child must not take.
@@ -104,7 +105,7 @@ def private_sidecar(model: str, flags: Sequence[str] = ()) -> Iterator[str]:
     with TemporaryDirectory(prefix="tokenside-") as folder:
         address = f"unix:{folder}/render.sock"
         listeners = ["--grpc", address, "--http", "off", "--workers", "1"]
-        child = Child(["serve", model, *listeners, *flags], show)
+        child = Child(["serve", model, *listeners, *for_a_private_server(flags, folder)], show)
         try:
             with status:
                 child.settled.wait()

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import FatalError
 from ..core.logs import configure_logs
 from ..core.output import capturing_output
-from ..core.settings import MAX_CHOICES, LogSettings
+from ..core.settings import GatewaySettings, LogSettings
 from .connect import add_tls_flags, credentials
-from .options import add_server_flags, bounded, pick, server_settings
+from .options import Group, add_server_flags, bounded, json_strings, pick, server_settings
 
 if TYPE_CHECKING:
     from ..gateway.service import Gateway
@@ -31,17 +31,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_front_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = Group(parser, "the gateway", GatewaySettings).add
+    add(
         "--media-payload",
+        "{source,tensors}",
+        "how images reach the engine: as files, or processed by the sidecar",
         choices=("source", "tensors"),
-        help="how images reach the engine: as files, or processed by the sidecar (default: source)",
     )
-    parser.add_argument(
-        "--max-choices",
-        metavar="N",
-        type=bounded(int, 1),
-        help=f"a request's prompts times its n (default: {MAX_CHOICES})",
-    )
+    add("--max-choices", "N", "a request's prompts times its n", type=bounded(int, 1))
+    add("--enable-scale-out", None, "serve the /render and /derender routes too")
+    add = Group(parser, "web pages of other origins (a LIST is in JSON)", GatewaySettings).add
+    add("--allowed-origins", "LIST", "those that may call (default: none)", type=json_strings)
+    add("--allowed-methods", "LIST", "their methods (default: all)", type=json_strings)
+    add("--allowed-headers", "LIST", "their headers (default: all)", type=json_strings)
+    add("--allow-credentials", None, "they may send cookies")
     add_server_flags(parser, grpc=None, http="127.0.0.1:8000")
 
 
@@ -58,8 +61,7 @@ def build(
     # No deadline for an answer: it lasts for as long as the client stays.
     engines = Replicas("generation", AsyncGenerationClient, generate, timeout=24 * 3600, **how)
     sidecars = Replicas("render", AsyncRenderClient, render, **how)
-    payload, most_choices = args.media_payload or "source", args.max_choices or MAX_CHOICES
-    return server, Gateway(server, sidecars, engines, payload, most_choices)
+    return server, Gateway(server, sidecars, engines, pick(GatewaySettings, args))
 
 
 def run(args: argparse.Namespace, _: list[str]) -> int:

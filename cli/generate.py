@@ -7,7 +7,7 @@ from ..core.logs import configure_logs
 from ..core.model_files import take_config
 from ..core.output import capturing_output
 from ..core.settings import GenerationSettings, LogSettings
-from .options import Group, add_server_flags, bounded, pick, server_settings
+from .options import Group, add_server_flags, bounded, pick, server_settings, shutdown_flag
 
 SUMMARY = "run the generation service"
 USAGE = "MODEL [flags] [vLLM's flags]"
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     settings = pick(
         GenerationSettings,
         args,
-        vllm_args=flags,
+        vllm_args=(*flags, *shutdown_flag(args)),
         config=config,
         chunking=pick(Chunking, args),
         logs=logs,

@@ -21,7 +21,7 @@ _LENGTHS = (296, 2344, 8488)
 """Of the prompts to try, until one fills a block. None ends near the end of one."""
 _MOST_ADAPTERS = 4
 _FLAGS = {
-    "block_size": "--block-size (--prefix-match-unit on a hybrid model)",
+    "block_size": "--block-size (--prefix-match-unit with several kinds of cache)",
     "algorithm": "--prefix-caching-hash-algo",
     "lookahead_tokens": "--speculative-config, by its lookahead tokens",
     "tower_connector_lora": "--enable-tower-connector-lora",

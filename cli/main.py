@@ -7,7 +7,9 @@ import sys
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
+from ..core.model_files import take_config
 from . import diff, gateway, generate, render, reuse, serve, up, verify
+from .config_access import read_config
 from .options import read_environment
 
 _COMMANDS = {
@@ -45,6 +47,8 @@ def main() -> None:
         subparser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         read_environment(subparser, args)
+        if "default_http" in args:  # It is a server.
+            read_config(subparser, args, take_config(rest)[1])
         if "MODEL" in command.USAGE.split()[0] and not (rest or vars(args).get("models")):
             subparser.error("MODEL is missing: give a hub name or a folder")
         args.own_flags = re.findall(r"^  (--[\w-]+)", subparser.format_help(), re.MULTILINE)

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
+
 from ..core.address import Address
 from ..core.errors import FatalError
 from ..core.settings import ServerSettings
@@ -33,6 +35,10 @@ def listener(text: str) -> Address | str:
         return text if text == "off" else Address.parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def json_strings(text: str) -> list[str]:
+    return msgspec.json.decode(text, type=list[str])  # Its errors are ValueErrors.
 
 
 def octal_mode(text: str) -> int:
@@ -123,6 +129,7 @@ def add_server_flags(
     add("--max-connection-age", "SECONDS", "make clients reconnect after this", type=seconds)
     add("--drain-delay", "SECONDS", "keep serving this long after SIGTERM", type=seconds)
     add("--drain-timeout", "SECONDS", "then wait this long for open calls", type=seconds)
+    add("--shutdown-timeout", "SECONDS", "the same, as vLLM spells it", type=bounded(int, 0))
 
     add = Group(parser, "access", ServerSettings).add
     add("--api-key", "KEY", "accept only these bearer tokens", nargs="+", action="extend")
@@ -160,6 +167,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     if args.ssl_cert_reqs == 2 and not args.ssl_ca_certs:
         raise FatalError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
     keys = args.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
+    drain_timeouts = [one for one in (args.drain_timeout, args.shutdown_timeout) if one is not None]
     settings = pick(
         ServerSettings,
         args,
@@ -168,6 +176,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         admin=None if args.admin == "off" else args.admin,
         max_body_mb=args.max_body_mb or args.default_body_mb,
         api_key=tuple(keys),
+        drain_timeout=max(drain_timeouts, default=ServerSettings().drain_timeout),
         ssl_ca_certs=None if args.ssl_cert_reqs == 0 else args.ssl_ca_certs,
     )
     if not (settings.grpc or settings.http):
@@ -175,3 +184,8 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
     if "" in settings.api_key:
         raise FatalError("--api-key is empty")
     return settings
+
+
+def shutdown_flag(args: argparse.Namespace) -> list[str]:
+    """vLLM's engine reads this flag too."""
+    return [] if args.shutdown_timeout is None else [f"--shutdown-timeout={args.shutdown_timeout}"]

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
 
 from ..core.cpus import usable_cpus
 from ..core.errors import FatalError
@@ -10,6 +11,7 @@ from ..core.logs import configure_logs
 from ..core.model_files import ModelFile, read_folder, take_config
 from ..core.output import capturing_output
 from ..core.settings import Limits, LogSettings, QueueSettings, RenderSettings
+from .config_access import held_to
 from .options import Group, add_server_flags, bounded, pick, server_settings
 
 SUMMARY = "run the render sidecar"
@@ -76,7 +78,11 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     configure_logs(logs)
     listeners = server_settings(args)
     args.max_image_pixels = args.max_image_pixels or _pixel_limit_of_vllm()
-    flags, files = _flags_and_files(args.models, vllm_args)
+
+    def read_models() -> tuple[ModelFile, ...]:
+        return tuple(held_to(listeners, file) for file in read_folder(args.models))
+
+    flags, files = _flags_and_files(args.models, vllm_args, read_models)
     args.lora_api_key = args.lora_api_key or next(iter(listeners.api_key), None)
     settings = pick(
         RenderSettings,
@@ -92,16 +98,16 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
     from ..sidecar.service import serve
 
     with capturing_output():
-        uvloop.run(serve(listeners, settings, files, pick(QueueSettings, args)))
+        uvloop.run(serve(listeners, settings, files, read_models, pick(QueueSettings, args)))
     return 0
 
 
 def _flags_and_files(
-    folder: str | None, vllm_args: list[str]
+    folder: str | None, vllm_args: list[str], read_models: Callable[[], tuple[ModelFile, ...]]
 ) -> tuple[tuple[str, ...], tuple[ModelFile, ...]]:
     """Finds the mistakes that need no vLLM, which takes a while to import."""
     flags, config = take_config(vllm_args)
-    files = read_folder(folder) if folder else (config,)
+    files = read_models() if folder else (config,)
     if folder and (config.name or (flags and not flags[0].startswith("-"))):
         raise FatalError("give only one of MODEL, --config FILE and --models DIR")
     if not files:

@@ -17,7 +17,8 @@ from ..core.requests import Json
 from ..core.settings import MAX_CHOICES, LogSettings
 from . import gateway
 from .children import Child
-from .options import pick, server_settings
+from .config_access import for_a_private_server
+from .options import pick, server_settings, shutdown_flag
 
 if TYPE_CHECKING:
     from ..serving.server import Service
@@ -80,7 +81,8 @@ def run(args: argparse.Namespace, vllm_args: list[str]) -> int:
         addresses, children = [], dict[str, Child]()
         workers = os.environ.get("TOKENSIDE_WORKERS") or "1"
         sidecar = ["--workers", workers, "--max-body-mb", str(listeners.max_body_mb)]
-        engine = ["--max-choices", str(args.max_choices or MAX_CHOICES)]
+        engine = ["--max-choices", str(args.max_choices or MAX_CHOICES), *shutdown_flag(args)]
+        vllm_args = for_a_private_server(vllm_args, folder)
         for command, own in (("serve", sidecar), ("generate", engine)):
             addresses.append(f"unix:{folder}/{command}.sock")
             flags = [*vllm_args, *own, "--grpc", addresses[-1], "--http", "off"]

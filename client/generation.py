@@ -1,7 +1,7 @@
 """Clients of the generation service."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from .connection import Async, Blocking, CallError, call_errors
 from .replicas import replicas_of
 
 _INFO = pb.GenerationServiceGetModelInfoRequest()
-_ABORT_SECONDS = 10
+_SHORT_SECONDS = 10
 
 
 class GenerationClient(Blocking):
@@ -36,7 +36,7 @@ class GenerationClient(Blocking):
 
     def abort(self, request_id: str) -> None:
         """Asks each replica, as only one has the call."""
-        request, how = pb.AbortRequest(request_id=request_id), _for_each_replica(self._how)
+        request, how = pb.AbortRequest(request_id=request_id), _with_a_short_timeout(self._how)
         with ExitStack() as stack:
             replicas = map(self._connect_to_replica, replicas_of(self._address))
             stubs = [GenerationServiceStub(stack.enter_context(one)) for one in replicas]
@@ -49,6 +49,12 @@ class GenerationClient(Blocking):
                     return
                 errors.append(error)
         raise _most_telling(errors)
+
+    def release_prefill(self, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        """For a client's body with `do_remote_prefill` that will not be generated from."""
+        request = pb.ReleasePrefillRequest(body_json=body, headers=headers)
+        with call_errors():
+            self._stub.ReleasePrefill(request, **_with_a_short_timeout(self._how))
 
     def model_info(self) -> pb.GenerationServiceGetModelInfoResponse:
         with call_errors():
@@ -75,7 +81,7 @@ class AsyncGenerationClient(Async):
                 yield reply
 
     async def abort(self, request_id: str) -> None:
-        request, how = pb.AbortRequest(request_id=request_id), _for_each_replica(self._how)
+        request, how = pb.AbortRequest(request_id=request_id), _with_a_short_timeout(self._how)
         async with AsyncExitStack() as stack:
             addresses = await asyncio.to_thread(replicas_of, self._address)
             replicas = map(self._connect_to_replica, addresses)
@@ -94,6 +100,11 @@ class AsyncGenerationClient(Async):
                 else:
                     return
         raise _most_telling(errors)
+
+    async def release_prefill(self, body: bytes, headers: Mapping[str, str] | None = None) -> None:
+        request = pb.ReleasePrefillRequest(body_json=body, headers=headers)
+        with call_errors():
+            await self._stub.ReleasePrefill(request, **_with_a_short_timeout(self._how))
 
     async def model_info(self) -> pb.GenerationServiceGetModelInfoResponse:
         with call_errors():
@@ -114,9 +125,9 @@ def _replies(call: Any) -> Generator[Any]:
         yield from call
 
 
-def _for_each_replica(how: dict[str, Any]) -> dict[str, Any]:
+def _with_a_short_timeout(how: dict[str, Any]) -> dict[str, Any]:
     """A replica whose machine is gone never answers."""
-    return how | {"timeout": min(how["timeout"], _ABORT_SECONDS)}
+    return how | {"timeout": min(how["timeout"], _SHORT_SECONDS)}
 
 
 def _most_telling(errors: list[Any]) -> CallError:

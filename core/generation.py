@@ -25,6 +25,7 @@ class Chunking:
 @dataclass(frozen=True, slots=True)
 class ImageInput:
     index: int
+    modality: str
     hash: str
     offset: int
     length: int

@@ -9,6 +9,8 @@ import msgspec
 
 Json = dict[str, Any]
 HASH_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
+IMAGE_MODALITIES = ("image", "vision_chunk")
+"""Kimi K2.5 has the second, for images and for the parts of clips alike."""
 Api = Literal["chat", "completion", "messages", "responses"]
 DecodingRoute = Literal["detokenize", "derender_chat", "derender_completion", "tokenizer_info"]
 Payload = Literal["none", "metadata", "tensors", "source"]
@@ -21,6 +23,8 @@ class BlockHashing:
     lookahead_tokens: int = 0
     tower_lora: bool = False
     ignore_flags: bool = False
+    lookahead_is_unknown: bool = False
+    """Set if the flags name a draft model that cannot be read."""
 
     def over(self, flags: "BlockHashing") -> "BlockHashing":
         """A call's own options, with the rest from the engine's flags."""
@@ -30,6 +34,7 @@ class BlockHashing:
             self.algorithm or below.algorithm or "sha256",
             self.lookahead_tokens or below.lookahead_tokens,
             self.tower_lora or below.tower_lora,
+            lookahead_is_unknown=below.lookahead_is_unknown and not self.lookahead_tokens,
         )
 
 

@@ -60,7 +60,7 @@ class Rendered(msgspec.Struct):
     sources: list[bytes] = []
     """The images' files, in the order of their hashes, if they were asked for."""
     uuids: list[str | None] = []
-    """Of the `sources`, if any has one."""
+    """Of the images, if any has one and their files or tensors were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
     block_hashes: Digests | None = None

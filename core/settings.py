@@ -116,6 +116,18 @@ class QueueSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class GatewaySettings:
+    media_payload: str = "source"
+    max_choices: int = MAX_CHOICES
+    enable_scale_out: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    """vLLM's default of all origins would let any web page use a server on its user's machine."""
+    allowed_methods: tuple[str, ...] = ("*",)
+    allowed_headers: tuple[str, ...] = ("*",)
+    allow_credentials: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class GenerationSettings:
     vllm_args: tuple[str, ...] = field(repr=False)
     config: ModelFile = NO_FILE

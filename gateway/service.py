@@ -16,12 +16,14 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from ..client import AsyncGenerationClient, AsyncRenderClient, CallError
 from ..core.errors import Reason, RequestError
 from ..core.limits import past_limit
+from ..core.settings import GatewaySettings
 from ..serving.calls import Call
 from ..serving.json_routes import add_sidecar_routes
 from ..serving.model_list import models_response
 from ..serving.server import Server
 from .apis import APIS
 from .backends import Replicas
+from .cors import Cors
 
 Replies = AsyncGenerator[RespondResponse]
 
@@ -44,20 +46,21 @@ class Gateway:
         server: Server,
         render: Replicas[AsyncRenderClient],
         generation: Replicas[AsyncGenerationClient],
-        media_payload: str,
-        most_choices: int,
+        settings: GatewaySettings,
     ) -> None:
         self._server, self._render, self._generation = server, render, generation
-        self._most_choices = most_choices
+        self._most_choices, self._has_scale_out = settings.max_choices, settings.enable_scale_out
         self._options = {
             "return_generation": True,
-            "media_payload": f"MEDIA_PAYLOAD_{media_payload.upper()}",
+            "media_payload": f"MEDIA_PAYLOAD_{settings.media_payload.upper()}",
         }
         for path, api in APIS.items():
             server.http.add_route("POST", path, partial(self._complete, path), api.error_body)
         add_sidecar_routes(server.http, self._pass_on)
         server.http.add_route("GET", "/v1/models", self._models)
         server.http.add_route("*", "/v1/responses/{id:.+}", _no_stored_responses)
+        if settings.allowed_origins:
+            server.http.prepare_app = Cors(settings).add_to
 
     async def start(self) -> None:
         while not await self._is_healthy():
@@ -80,6 +83,11 @@ class Gateway:
         return models_response(await self._render.call(onward, AsyncRenderClient.model_info))
 
     async def _pass_on(self, path: str, call: Call, body: bytes) -> bytes:
+        if path.endswith(("/render", "/derender")) and not self._has_scale_out:
+            message = "Scale-out endpoints are disabled. Start the gateway with --enable-scale-out."
+            raise RequestError(
+                message, None, Reason.ROUTE_NOT_FOUND, status=403, kind="PermissionDeniedError"
+            )
         _adopt_the_bodys_id(call, body)
         onward = self._server.onward_headers(call)
         return await self._render.call(onward, lambda client: client.call_route(path, body))
@@ -97,15 +105,19 @@ class Gateway:
     ) -> tuple[RespondResponse, Replies]:
         body = await self._server.http.read_json(call, request)
         _adopt_the_bodys_id(call, body)
-        onward = self._server.onward_headers(call)
-        rendered = await self._render.call(
-            onward, lambda client: APIS[path].render(client, body, **self._options)
-        )
-        prompts = rendered if isinstance(rendered, list) else [rendered]
-        self._check_choices(prompts)
-        asked = RespondRequest(
-            path=path, body_json=body, prompts=prompts, headers=_for_vllm(request.headers)
-        )
+        onward, headers = self._server.onward_headers(call), _for_vllm(request.headers)
+        has_prefill = b'"do_remote_prefill"' in body
+        try:
+            rendered = await self._render.call(
+                onward, lambda client: APIS[path].render(client, body, **self._options)
+            )
+            prompts = rendered if isinstance(rendered, list) else [rendered]
+            self._check_choices(prompts)
+        except (RequestError, asyncio.CancelledError):
+            if has_prefill:
+                await asyncio.shield(self._release_prefill(onward, body, headers))
+            raise
+        asked = RespondRequest(path=path, body_json=body, prompts=prompts, headers=headers)
 
         async def until_first_reply(client: AsyncGenerationClient) -> tuple[Any, Replies]:
             replies = client.respond(asked)
@@ -113,8 +125,15 @@ class Gateway:
 
         call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
         # The blocks of a remote prefill can be fetched only once.
-        may_repeat = b'"do_remote_prefill"' not in body
-        return await self._generation.call(onward, until_first_reply, may_repeat)
+        return await self._generation.call(onward, until_first_reply, may_repeat=not has_prefill)
+
+    async def _release_prefill(
+        self, onward: Mapping[str, str], body: bytes, headers: dict[str, str]
+    ) -> None:
+        with suppress(RequestError):  # The client is to get the request's own refusal.
+            await self._generation.call(
+                onward, lambda client: client.release_prefill(body, headers)
+            )
 
     def _check_choices(self, prompts: list[RenderedPrompt]) -> None:
         sampling = json.loads(prompts[0].generation.sampling_params_json)

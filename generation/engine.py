@@ -8,6 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -136,6 +137,7 @@ class Engine:
             async with aclosing(trial.stream(llm)) as chunks:
                 async for _ in chunks:
                     pass
+            await self.model.ask_for_hashing(llm)
             self.api_servers = await self.model.api_servers(llm)
         except BaseException:
             llm.shutdown()
@@ -145,7 +147,7 @@ class Engine:
     async def _unload(self) -> None:
         llm, self.llm, self.api_servers = self.llm, None, None
         if llm:
-            await _in_thread(llm.shutdown)
+            await _in_thread(partial(llm.shutdown, llm.vllm_config.shutdown_timeout or None))
             await _in_thread(_end_children)  # vLLM kills a slow one, and leaves it a zombie.
 
 

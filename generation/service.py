@@ -14,6 +14,7 @@ from tokenside.v1 import generation_pb2 as pb
 
 from ..core.errors import Reason, RequestError
 from ..core.generation import Usage
+from ..core.json_text import write
 from ..core.settings import GenerationSettings, ServerSettings
 from ..serving.calls import SECONDS_BUCKETS, Call
 from ..serving.messages import parse
@@ -22,6 +23,7 @@ from ..serving.server import Server
 from . import wire
 from .engine import Engine
 from .open_calls import OpenCalls
+from .remote_prefill import release_prefill, releasing_prefill
 
 if TYPE_CHECKING:
     from ..providers.engine.answer import Answer
@@ -49,6 +51,7 @@ class Generation:
             {
                 "Generate": server.grpc.stream("Generate", self._generate),
                 "Respond": server.grpc.stream("Respond", self._respond),
+                "ReleasePrefill": server.grpc.unary("ReleasePrefill", self._release_prefill),
                 "Abort": server.grpc.unary("Abort", self._abort),
                 "GetModelInfo": server.grpc.unary("GetModelInfo", self._info),
             },
@@ -67,10 +70,26 @@ class Generation:
         await self._engine.stop()
 
     async def _generate(self, call: Call, body: bytes, send: Send) -> None:
+        asked = parse(pb.GenerateRequest, body)
+        async with releasing_prefill(self._engine, asked.prompt.generation.request_json) as taken:
+            await self._stream_tokens(call, asked, send, taken)
+
+    async def _respond(self, call: Call, body: bytes, send: Send) -> None:
+        asked = parse(pb.RespondRequest, body)
+        async with releasing_prefill(self._engine, asked.body_json, asked.headers) as taken:
+            await self._stream_http_reply(call, asked, send, taken)
+
+    async def _release_prefill(self, _call: Call, body: bytes) -> bytes:
+        asked = parse(pb.ReleasePrefillRequest, body)
+        await release_prefill(self._engine, asked.body_json, asked.headers)
+        return b""
+
+    async def _stream_tokens(
+        self, call: Call, asked: pb.GenerateRequest, send: Send, taken: Callable[[], None]
+    ) -> None:
         from ..providers.engine.answer import Answer
 
-        model, asked = self._engine.model, parse(pb.GenerateRequest, body)
-        request_id = asked.request_id or secrets.token_hex(8)
+        model, request_id = self._engine.model, asked.request_id or secrets.token_hex(8)
         if request_id in self._answers:
             raise RequestError("That request_id is in use.", "request_id", Reason.DUPLICATE_ID)
         with self._open.one_more() as reserve_choices:
@@ -79,24 +98,25 @@ class Generation:
             self._answers[request_id] = answer
             try:
                 await answer.prepare(reserve_choices)
-                async with self._engine.use() as llm, aclosing(answer.stream(llm)) as chunks:
+                async with self._engine.use() as llm, aclosing(answer.stream(llm, taken)) as chunks:
                     async for deltas, last in chunks:
                         choices = map(wire.as_choice, deltas)
                         reply = pb.GenerateResponse(request_id=request_id, choices=choices)
                         if last:
-                            reply.usage.CopyFrom(pb.Usage(**asdict(answer.usage)))
-                            reply.time_to_first_token_seconds = answer.first_token_at - call.start
-                            _count(call, answer.usage, answer.first_token_at)
+                            _complete(reply, answer, call)
                         await send(reply.SerializeToString())
             finally:
                 del self._answers[request_id]
 
-    async def _respond(self, call: Call, body: bytes, send: Send) -> None:
+    async def _stream_http_reply(
+        self, call: Call, asked: pb.RespondRequest, send: Send, taken: Callable[[], None]
+    ) -> None:
         with self._open.one_more() as reserve_choices:
-            exchange, headers = self._exchange(call, parse(pb.RespondRequest, body))
+            exchange, headers = self._exchange(call, asked)
             await exchange.prepare()
             async with self._engine.use() as llm:
-                reply = exchange.reply(llm, self._engine.api_servers, headers, reserve_choices)
+                servers = self._engine.api_servers
+                reply = exchange.reply(llm, servers, headers, reserve_choices, taken)
                 async with aclosing(reply):
                     is_first = True
                     async for piece, last in reply:
@@ -131,6 +151,16 @@ class Generation:
 
     async def _models(self, _call: Call, _request: web.Request) -> web.Response:
         return models_response(model_info(self._engine.model.info))
+
+
+def _complete(last_reply: pb.GenerateResponse, answer: "Answer", call: Call) -> None:
+    last_reply.usage.CopyFrom(pb.Usage(**asdict(answer.usage)))
+    last_reply.time_to_first_token_seconds = answer.first_token_at - call.start
+    if answer.kv_transfer_params:
+        last_reply.kv_transfer_params_json = write(answer.kv_transfer_params).decode()
+    if answer.ec_transfer_params:
+        last_reply.ec_transfer_params_json = write(answer.ec_transfer_params).decode()
+    _count(call, answer.usage, answer.first_token_at)
 
 
 def _count(call: Call, usage: Usage, first_token_at: float) -> None:

@@ -12,7 +12,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from ..core.errors import Reason, RequestError
 from ..core.generation import Chunking, Delta, GenerationRequest, ImageInput
 from ..core.json_text import check_is_text, read_object
-from ..core.requests import Api, Json
+from ..core.requests import IMAGE_MODALITIES, Api, Json
 from ..core.results import Fingerprint
 from ..core.routes import API_OF_PATH
 from ..core.settings import Limits
@@ -141,9 +141,17 @@ def _images(prompt: RenderedPrompt) -> list[ImageInput]:
         mask = one.is_embed[:]
         uuid = one.uuid if one.HasField("uuid") else None
         image = ImageInput(
-            index, one.hash, one.offset, one.length, mask, one.tensors, one.source, uuid
+            index,
+            one.modality,
+            one.hash,
+            one.offset,
+            one.length,
+            mask,
+            one.tensors,
+            one.source,
+            uuid,
         )
-        if one.modality != "image":
+        if one.modality not in IMAGE_MODALITIES:
             raise image.error(f"is {one.modality!r}, and only images are supported")
         if not (image.tensors or image.source):
             raise image.error("has neither tensors nor source. Render with a media_payload")

@@ -34,6 +34,8 @@ class HttpServer:
         self.closing = False
         """Whether to ask clients to reconnect, and so to find another replica."""
         self.with_other_metrics: Callable[[bytes], Awaitable[bytes]] | None = None
+        self.prepare_app: Callable[[web.Application], None] = lambda _app: None
+        """Is called for the listener that has the service's routes."""
         self._settings, self._calls = settings, calls
         self._bodies = HttpBodies(settings, calls)
         self._memory = MemoryGauge()
@@ -82,6 +84,8 @@ class HttpServer:
 
         app = web.Application()
         app.add_routes([*routes, web.route("*", "/{path:.*}", unknown)])
+        if not admin:
+            self.prepare_app(app)
         runner = web.AppRunner(
             app,
             access_log=None,

@@ -14,7 +14,7 @@ from . import guess, metrics
 from .adapter_lists import AdapterLists
 from .backlog import Job
 from .frames import Follow, Kind, Work
-from .model_folder import follow_folder
+from .model_folder import ReadModels, follow_folder
 from .parent_link import ParentLink
 from .pool import Pool
 from .sampler import AuditSampler
@@ -31,10 +31,11 @@ class Front:
         self,
         settings: RenderSettings,
         files: tuple[ModelFile, ...],
+        read_models: ReadModels,
         queue: QueueSettings,
         set_healthy: SetHealthy,
     ) -> None:
-        self._settings, self._files = settings, files
+        self._settings, self._files, self._read_models = settings, files, read_models
         self._metrics = metrics.ModelMetrics(by_model=bool(settings.models))
         self.models = ServedModels(self._metrics)
         self._coming: list[ModelInfo] = []
@@ -42,7 +43,7 @@ class Front:
         self._lists = AdapterLists(queue.lora_from, queue.lora_api_key, self._follow_adapters)
         self._parent = ParentLink(settings, files)
         self._pool = Pool(self._parent, settings.workers, queue, settings.cache_bytes("bodies"))
-        self._watchdog = Watchdog(self._pool, queue, set_healthy)
+        self._watchdog = Watchdog(self._pool, queue, self.models, set_healthy)
         self._ids = itertools.count()
         self._audits = AuditSampler(self._pool, queue.audit_every, self.models, self._metrics)
 
@@ -59,7 +60,7 @@ class Front:
     async def watch(self) -> None:
         jobs = [self._parent.watch(), self._watchdog.watch(), self._lists.watch()]
         if self._settings.models:
-            jobs.append(follow_folder(self._settings.models, self._files, self._change))
+            jobs.append(follow_folder(self._read_models, self._files, self._change))
         watchers = list(map(asyncio.create_task, jobs))
         try:
             await next(asyncio.as_completed(watchers))
@@ -73,6 +74,7 @@ class Front:
         await self._parent.stop()
 
     async def answer(self, kind: Kind, call: Call, body: bytes) -> bytes:
+        self.models.check_there_is_one()
         work = Work(next(self._ids), kind, call.id, call.given_id is not None)
         work.switched_off = self.models.switched_off
         job = Job(work, body, call.holding, call.deadline)

@@ -6,16 +6,19 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 from ..core.errors import FatalError
-from ..core.model_files import ModelFile, read_folder
+from ..core.model_files import ModelFile
 
 log = logging.getLogger(__name__)
+
+ReadModels = Callable[[], tuple[ModelFile, ...]]
+"""Gives the folder's files as they are now."""
 
 _EVERY_SECONDS = 1
 _RETRY_SECONDS = 300  # A hub that was down may be back.
 
 
 async def follow_folder(
-    folder: str,
+    read_models: ReadModels,
     loaded: tuple[ModelFile, ...],
     change: Callable[[tuple[ModelFile, ...]], Awaitable[bool]],
 ) -> None:
@@ -24,7 +27,7 @@ async def follow_folder(
     while True:
         await asyncio.sleep(_EVERY_SECONDS)
         try:
-            files, complaint = await asyncio.to_thread(read_folder, folder), ""
+            files, complaint = await asyncio.to_thread(read_models), ""
         except FatalError as error:
             if str(error) != complaint:
                 log.error("The models stay as they are: %s", complaint := str(error))

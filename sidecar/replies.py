@@ -8,7 +8,7 @@ import pybase64
 from tokenside.v1 import prompt_pb2
 
 from ..core.json_text import write
-from ..core.requests import Json
+from ..core.requests import IMAGE_MODALITIES, Json
 from ..core.results import Digests, Features, Rendered, in_prompt_order
 from .wire import field, field_head, number_field
 
@@ -103,7 +103,8 @@ def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, result: Re
             feature.metadata = pybase64.b64decode(metadata, validate=True)
         if result.sources:
             feature.source = result.sources[index]
-        if result.uuids and (uuid := result.uuids[index]) is not None:
+        uuid = result.uuids[index] if result.uuids and modality in IMAGE_MODALITIES else None
+        if uuid is not None:
             feature.uuid = uuid
 
 

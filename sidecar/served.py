@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 
+from ..core.errors import Reason, RequestError
 from ..core.fast_paths import FAST_PATHS, with_dependents
 from ..core.requests import Adapter
 from ..core.results import ModelInfo
@@ -24,6 +25,12 @@ class ServedModels:
 
     def described(self) -> list[ModelInfo]:
         return list(map(self._as_it_is_now, self.loaded))
+
+    def check_there_is_one(self) -> None:
+        """A 404 would tell a caller not to try another replica."""
+        if not self.loaded:
+            message = "The sidecar has no model: the folder of --models has no file that loads."
+            raise RequestError(message, None, Reason.NOT_READY)
 
     def replace(self, models: list[ModelInfo]) -> None:
         for model in models:

@@ -22,6 +22,7 @@ from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
 from .frames import Kind
 from .front import Front
+from .model_folder import ReadModels
 
 _METHODS = {
     "RenderChat": Kind.GRPC_CHAT,
@@ -50,28 +51,25 @@ async def serve(
     listeners: ServerSettings,
     settings: RenderSettings,
     files: tuple[ModelFile, ...],
+    read_models: ReadModels,
     queue: QueueSettings,
 ) -> None:
     server = Server("tokenside-render", listeners, by_model=bool(settings.models))
-    front = Front(settings, files, queue, server.set_healthy)
+    front = Front(settings, files, read_models, queue, server.set_healthy)
 
     vllm_version = write({"version": version("vllm")})
 
     async def info(_call: Call, request: bytes) -> bytes:
-        name, served = (
-            parse(render_pb2.GetModelInfoRequest, request).model,
-            front.models.described(),
-        )
-        reply = (
-            _described(_named(name, served))
-            if name or served
-            else render_pb2.GetModelInfoResponse()
-        )
+        front.models.check_there_is_one()
+        name = parse(render_pb2.GetModelInfoRequest, request).model
+        served = front.models.described()
+        reply = _described(_named(name, served))
         if settings.models and not name:
             reply.models.extend(map(_described, served))
         return reply.SerializeToString()
 
     async def models(_call: Call, _request: web.Request) -> web.Response:
+        front.models.check_there_is_one()
         return models_response(*map(model_info, front.models.described()))
 
     async def route(path: str, call: Call, body: bytes) -> bytes:

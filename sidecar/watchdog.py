@@ -1,4 +1,4 @@
-"""In the front: ends workers that hold others up, and fails health while none is left."""
+"""In the front: ends workers that hold others up, and fails health with no worker or no model."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from ..core.errors import FatalError, Reason, RequestError
 from ..core.settings import QueueSettings
 from .frames import Allowance
 from .pool import Pool, timed_out
+from .served import ServedModels
 from .worker_link import WorkerLink
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,10 @@ _UNHEALTHY_AFTER_SECONDS, _GIVE_UP_AFTER_SECONDS = 5, 120
 
 
 class Watchdog:
-    def __init__(self, pool: Pool, settings: QueueSettings, set_healthy: SetHealthy) -> None:
+    def __init__(
+        self, pool: Pool, settings: QueueSettings, models: ServedModels, set_healthy: SetHealthy
+    ) -> None:
+        self._models = models
         self._pool, self._settings, self._set_healthy = pool, settings, set_healthy
         self._is_down = False
 
@@ -66,6 +70,6 @@ class Watchdog:
         if is_down != self._is_down:
             log.warning("No worker is left" if is_down else "A worker is ready again")
             self._is_down = is_down
-            self._set_healthy(not is_down)
+        self._set_healthy(bool(self._models.loaded) and not is_down)
         if is_down:
             self._pool.fail_all(RequestError("No worker is left.", None, Reason.NOT_READY))

@@ -26,11 +26,14 @@ KEY = {"Authorization": "Bearer second"}
 class Locked(Sidecar):
     def __init__(self, folder, collector):
         self.folder, admin = folder, free_port()
+        # The command line and the environment win over the file.
+        config = {"ssl-certfile": f"{folder}/server.pem", "ssl_ca_certs": f"{folder}/ca.pem"}
+        config |= {"ssl-keyfile": "/overruled", "api-key": ["firs"], "enable-ssl-refresh": True}
+        (folder / "engine.yaml").write_text(json.dumps(config))
         flags = f"""
-            --ssl-certfile {folder}/server.pem --ssl_keyfile {folder}/server.key --access-log
-            --ssl-ca-certs {folder}/ca.pem --admin 127.0.0.1:{admin} --max-connection-age 1
+            --config {folder}/engine.yaml --ssl_keyfile {folder}/server.key --access-log
+            --admin 127.0.0.1:{admin} --max-connection-age 1
             --otlp-traces-endpoint http://127.0.0.1:{collector.port} --trust-request-chat-template
-            --enable-ssl-refresh
         """
         env = {
             "TOKENSIDE_API_KEY": "first,second",

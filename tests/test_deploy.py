@@ -116,7 +116,8 @@ def test_the_shared_renderer_is_alive_while_it_starts_and_serves_while_it_drains
 def test_the_command_has_the_flags(name):
     code, usage, error = tokenside(CONTAINERS[name]["args"][0], "--help")
     assert code == 0, error
-    assert set(flags(CONTAINERS[name])) - VLLM_FLAGS <= set(re.findall(r"--[\w-]+", usage))
+    vllms = {*VLLM_FLAGS, "--served-model-name"}
+    assert set(flags(CONTAINERS[name])) - vllms <= set(re.findall(r"--[\w-]+", usage))
 
 
 @each_container
@@ -159,10 +160,33 @@ def test_the_pod_monitor_finds_its_metrics(name):
 
 def test_llm_ds_router_is_told_where_the_sidecar_is_and_what_it_serves():
     router, container = load("llm-d/values.yaml")["router"]["epp"], CONTAINERS["llm-d/render"]
-    plugins = yaml.safe_load(router["pluginsCustomConfig"][router["pluginsConfigFile"]])["plugins"]
-    (producer,) = (one["parameters"] for one in plugins if one["type"] == "token-producer")
-    url = f"http://{flags(container)['--http']}"
-    assert producer == {"modelName": container["args"][1], "vllm": {"url": url}}
+    config = yaml.safe_load(router["pluginsCustomConfig"][router["pluginsConfigFile"]])
+    plugins = {one["type"]: one.get("parameters") for one in config["plugins"]}
+    name, url = flags(container)["--served-model-name"], f"http://{flags(container)['--http']}"
+    assert plugins["token-producer"] == {"modelName": name, "vllm": {"url": url}}
+    (source,) = config["dataLayer"]["sources"]  # Without it, the router subscribes to no engine.
+    assert source["pluginRef"] == "endpoint-notification-source" in plugins
+    assert source["extractors"] == [{"pluginRef": "precise-prefix-cache-producer"}]
+
+
+@pytest.mark.parametrize("folder", ["generation", "render", "sidecar"])
+def test_only_the_probes_are_open_to_the_whole_cluster(folder):
+    assert "network-policy.yaml" in load(f"{folder}/kustomization.yaml")["resources"]
+    policy, labels = load(f"{folder}/network-policy.yaml")["spec"], TEMPLATES[folder]["metadata"]
+    assert policy["podSelector"]["matchLabels"].items() <= labels["labels"].items()
+    (for_all,) = (rule["ports"] for rule in policy["ingress"] if "from" not in rule)
+    admin = {flags(one)["--admin"] for name, one in CONTAINERS.items() if name.startswith(folder)}
+    assert {f"0.0.0.0:{one['port']}" for one in for_all} == admin
+
+
+def test_the_gateway_drains_for_as_long_as_the_generation_service():
+    gateway, generation = (
+        flags(container)
+        for command in ("gateway", "generate")
+        for container in CONTAINERS.values()
+        if container["args"][0] == command
+    )
+    assert float(gateway["--drain-timeout"]) >= float(generation["--drain-timeout"])
 
 
 def test_the_fleet_mounts_every_file_where_the_sidecar_looks():

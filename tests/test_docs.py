@@ -12,7 +12,7 @@ import pytest
 from .support.processes import BIN, Sidecar, tokenside
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 pytestmark = pytest.mark.xdist_group("docs")
 
 

@@ -3,6 +3,9 @@
 import json
 import random
 
+import pytest
+
+from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
 from tokenside.v1.render_pb2 import BatchItem
 
@@ -177,3 +180,17 @@ def test_a_batch_has_a_result_or_an_error_for_each_item(pair):
     assert [result.error.code for result in results] == [0, 5, 0, 3, 0, 0, 3, 0]
     assert (results[1].error.reason, results[1].error.field) == ("MODEL_NOT_FOUND", "model")
     assert client.batch([]) == []
+
+
+@on("qwen2.5")
+def test_the_refusal_of_an_unknown_block_or_item_names_its_place_and_its_type(pair):
+    blocks = [{"type": "text", "text": "Read it."}, {"type": "hologram", "source": {}}]
+    anthropic = {"model": "main", "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+    for api, body, place in (
+        ("messages", anthropic | {"messages": [{"role": "user", "content": blocks}]}, "content.1"),
+        ("messages", anthropic | {"system": blocks}, "system.1"),
+        ("responses", {"input": [{"type": "hologram"}]}, "input.0"),
+    ):
+        pair.refuses(body, api=api)
+        with pytest.raises(CallError, match=f"{place}.type: vLLM does not take 'hologram'"):
+            getattr(pair.client, api)(body)

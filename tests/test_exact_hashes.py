@@ -79,12 +79,18 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
             "speculative-config": draft,
             "enable-tower-connector-lora": True,
         },
+        "unread": {"block-size": 16, "speculative-config": draft | {"model": "/on/the/engine"}},
         "hybrid": {"model": folders.model("qwen3.5"), "block-size": 16},
+        "compressed": {"model": folders.model("deepseek-v4"), "block-size": 256},
+        "sliding": {"block-size": 16, "hf-overrides": {"sliding_window": 512}},
+        "skipping": {"block-size": 16, "kv-cache-dtype-skip-layers": ["0"]},
+        "packed": {"block-size": 16, "kv-cache-dtype": "turboquant_k8v4"},
         "unit": {"model": folders.model("qwen3.5"), "block-size": 64, "prefix-match-unit": 32},
     }
     for name, settings in files.items():
         settings = {"model": folders.SMOLLM, "served-model-name": name} | settings
         (tmp_path / f"{name}.yaml").write_text(json.dumps(settings))
+    of_unknown_size = "hybrid", "compressed", "sliding", "skipping", "packed", "unread"
     seed, body = {"PYTHONHASHSEED": "7"}, chat(prose()[:1500])
 
     def expected(block_size, algorithm, lookahead_tokens):
@@ -112,7 +118,7 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
         assert reported == {
             "pasted": (64, "xxhash_cbor", 0, False),
             "drafting": (16, "sha256", 1, True),
-            "hybrid": (0, "sha256", 0, False),
+            **dict.fromkeys(of_unknown_size, (0, "sha256", 0, False)),
             "unit": (32, "sha256", 0, False),
         }
         assert ours("pasted") == expected(64, "xxhash_cbor", 0)
@@ -120,6 +126,10 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
         assert ours("pasted", block_size=16) == expected(16, "xxhash_cbor", 0)
         assert ours("drafting") == expected(16, "sha256", 1)
         assert ours("drafting", block_size=32, ignore_flags=True) == expected(32, "sha256", 0)
-        with pytest.raises(CallError, match="--prefix-match-unit"):
-            ours("hybrid")
+        with pytest.raises(CallError, match="cannot read the draft model"):
+            ours("unread", block_size=16)
+        assert ours("unread", block_size=16, lookahead_tokens=1) == expected(16, "sha256", 1)
+        for name in of_unknown_size:
+            with pytest.raises(CallError, match="--prefix-match-unit"):
+                ours(name)
         assert "block-size" not in sidecar.log

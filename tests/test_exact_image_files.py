@@ -1,13 +1,17 @@
 """Kinds of image file against stock vLLM, and which of them are decoded."""
 
+import base64
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from .support.bodies import damaged_file, exif, look, picture
+from tokenside.client import CallError
+
+from .support.bodies import chat, damaged_file, exif, look, picture
 from .support.image_files import (
     AFTER_THE_END,
     CLIP,
@@ -17,6 +21,7 @@ from .support.image_files import (
     png_chunk,
     without_huffman_tables,
 )
+from .support.memory import watch_peak
 from .support.pair import FAMILIES, on
 
 each_family = on(*FAMILIES)
@@ -192,3 +197,25 @@ def test_a_6_mb_inline_image(pair):
     file = photo((1500, 1400), "png")
     assert len(file) > 6_000_000
     pair.lays_out(look(file))
+
+
+@on("qwen2.5-vl")
+@pytest.mark.parametrize("api", ["chat", "messages"])
+@pytest.mark.parametrize(
+    ("last", "words"),
+    [(picture((1920, 1080)), "DECODE_BYTES"), (b"junk", "Failed to load")],
+    ids=["past the pixel budget", "no image"],
+)
+def test_a_bad_last_image_is_refused_without_decoding_the_others(pair, api, last, words):
+    files = [picture((1920, 1080), seed=1)] * 86 + [last]
+    sources = [{"type": "base64", "media_type": "image/jpeg", "data": b64(one)} for one in files]
+    blocks = [{"type": "image", "source": source} for source in sources]
+    body = look(*files) if api == "chat" else chat(blocks, model=pair.served_name, max_tokens=1)
+    peak_mib = watch_peak(*(worker.pid for worker in pair.sidecar.workers()))
+    with pytest.raises(CallError, match=f"INVALID_ARGUMENT.*{words}"):
+        getattr(pair.client, api)(body)
+    assert peak_mib() < 100
+
+
+def b64(file):
+    return base64.b64encode(file).decode()

@@ -6,14 +6,14 @@ import random
 import signal
 import time
 
+import msgspec
 import pytest
 
 from tokenside.client import CallError
-from tokenside.providers.media.shared_files import SharedFiles
+from tokenside.providers.media.shared_files import FileFacts, SharedFiles
 
-from .support.bodies import chat, image, picture, prose, text
-from .support.pair import on
-from .support.processes import wait_for
+from .support.bodies import chat, damaged_file, image, picture, prose, text
+from .support.pair import ROUTES, on
 
 PAYLOADS = ("none", "metadata", "tensors")
 WIDE, SQUARE = picture((200, 60), seed=21), picture((150, 150), "RGBA", "png", seed=22)
@@ -28,11 +28,9 @@ def asking(*parts, payload="none", **fields):
     return chat([*parts, text("What is this?")], mm_payload=payload, **fields)
 
 
-def replace_the_workers(pair):
-    old = pair.sidecar.workers()
-    for worker in old:
-        worker.kill()
-    wait_for(lambda: len(set(pair.sidecar.workers()) - set(old)) == len(old))
+def tensors_of(feature):
+    elements = msgspec.msgpack.decode(feature.tensors) if feature.tensors else {}
+    return {name: element["data"] for name, element in elements.items()}
 
 
 @two_workers
@@ -47,7 +45,7 @@ def test_any_payload_may_follow_any_other(pair):
 @two_workers
 def test_a_worker_knows_what_another_was_sent(pair):
     first = pair.renders(asking(named("outlasts", WIDE)))
-    replace_the_workers(pair)
+    pair.sidecar.replace_the_workers()
     assert pair.renders(asking(named("outlasts")), typed=None) == first
     pair.renders(asking(named("outlasts"), payload="tensors"), typed=None)
 
@@ -92,6 +90,62 @@ def test_a_uuid_is_learnt_from_a_request_that_is_refused_for_its_length(pair):
     pair.renders(asking(named("too long")), typed=None)
 
 
+@two_workers
+@pytest.mark.parametrize("payload", ["NONE", "SOURCE", "TENSORS"])
+def test_one_salt_gets_nothing_of_what_another_sent_under_a_uuid(pair, payload):
+    uuid = f"photo {payload}"
+
+    def features(salt, file=None, uuid=uuid):
+        body = asking(named(uuid, file), **{"cache_salt": salt} if salt else {})
+        return pair.client.chat(body, media_payload=f"MEDIA_PAYLOAD_{payload}").features[0]
+
+    def content(feature):
+        return feature.length, feature.source, tensors_of(feature)
+
+    firsts = features("a", WIDE)
+    for salt in ("b", None):
+        with pytest.raises(CallError, match="does not know with this cache_salt"):
+            features(salt)
+        own = features(salt, SQUARE)
+        assert content(own) == content(features(salt, SQUARE, uuid=f"only for {salt} {payload}"))
+        assert content(own) == content(features(salt)) != content(firsts)
+        assert own.hash == firsts.hash
+    assert content(features("a")) == content(firsts)
+    stocks = pair.renders(asking(named(uuid, WIDE), cache_salt="a"))["features"]
+    assert stocks["mm_hashes"] == {"image": [firsts.hash]}
+
+
+@two_workers
+@pytest.mark.parametrize("payload", PAYLOADS)
+def test_a_damaged_file_does_not_keep_its_uuid(pair, payload):
+    uuid = f"damaged {payload}"
+    assert pair.stock.post(ROUTES["chat"], asking(named(uuid, damaged_file())))[0] == 400
+    pair.sidecar.post(ROUTES["chat"], asking(named(uuid, damaged_file())))  # Its header is sound.
+    pair.renders(asking(named(uuid, SQUARE), payload=payload))
+    pair.renders(asking(named(uuid), payload="tensors"), typed=None)
+
+
+@two_workers
+def test_a_file_that_is_decoded_for_its_tensors_is_kept_too(pair):
+    pair.renders(asking(named("gif", picture(kind="gif")), payload="tensors"))
+    pair.renders(asking(named("gif")), typed=None)
+
+
+@on("kimi")
+def test_the_uuids_of_a_model_whose_images_are_vision_chunks(pair):
+    anyhow = {"typed": None, "may_step_aside": ["history", "template"]}
+    first = pair.renders(asking(named("chunk", WIDE), payload="tensors"), **anyhow)
+    assert pair.renders(asking(named("chunk", SQUARE), payload="tensors"), **anyhow) == first
+    body = asking(image(WIDE), named("chunk", SQUARE))
+    for salt, file in (("", WIDE), ("other", SQUARE)):
+        salted = body | {"cache_salt": salt} if salt else body
+        features = pair.client.chat(salted, media_payload="MEDIA_PAYLOAD_SOURCE").features
+        assert [(one.modality, one.source) for one in features] == [
+            ("vision_chunk", WIDE),
+            ("vision_chunk", file),
+        ]
+
+
 @on("uuids")
 def test_a_conversation_that_drops_its_images_and_keeps_their_uuids(pair):
     gif, answer = picture((90, 40), kind="gif", seed=23), {"role": "assistant", "content": "So."}
@@ -106,17 +160,25 @@ def content_of(number):
     return chance.randbytes(chance.randrange(1, 30_000))
 
 
+def facts_of(number):
+    return FileFacts(number.to_bytes(16), (number, 1), was_decoded=bool(number % 2))
+
+
 def test_the_shared_files_keep_the_newest_and_those_in_use():
     files = SharedFiles(200_001)
     for number in range(100):
-        files.add(str(number), content_of(number), (number, 1))
-        files.add(str(number), b"A second file", (0, 0))
-        assert files.sizes(["0", str(number), "other"]) == [(0, 1), (number, 1), None]
-    kept = [number for number in range(100) if files.file(str(number))]
-    assert [files.file(str(number)) for number in kept] == list(map(content_of, kept))
+        files.add(str(number), content_of(number), facts_of(number))
+        files.add(str(number), b"A second file", facts_of(999))
+        assert files.facts(["0", str(number), "other"]) == [facts_of(0), facts_of(number), None]
+    found = {number: files.file(str(number), facts_of(number)) for number in range(100)}
+    kept = [number for number, file in found.items() if file]
+    assert [found[number] for number in kept] == list(map(content_of, kept))
     assert kept[0] == 0 and kept[1:] == list(range(kept[1], 100)) and 5 < len(kept) < 25
-    files.add("huge", bytes(200_001), (1, 1))
-    assert files.sizes(["huge", "99"]) == [None, (99, 1)]
+    files.add("huge", bytes(200_001), facts_of(1))
+    assert files.facts(["huge", "99"]) == [None, facts_of(99)]
+    files.remove("99")
+    files.add("99", b"A second file", facts_of(999))
+    assert [files.file("99", facts_of(one)) for one in (99, 999)] == [None, b"A second file"]
 
 
 def write_endlessly(files, numbers):
@@ -124,7 +186,7 @@ def write_endlessly(files, numbers):
         return writer
     try:
         for number in itertools.cycle(numbers):
-            files.add(str(number), content_of(number), (1, 1))
+            files.add(str(number), content_of(number), facts_of(number))
     finally:
         os._exit(1)
 
@@ -139,7 +201,7 @@ def test_writers_that_race_and_are_killed_leave_the_shared_files_whole():
             os.kill(writer, signal.SIGKILL)
             assert os.WIFSIGNALED(os.waitpid(writer, 0)[1])
         for number in range(40):
-            file = files.file(str(number))
+            file = files.file(str(number), facts_of(number))
             assert file in (None, content_of(number))
             found += bool(file)
     assert found

@@ -1,6 +1,9 @@
 """The layout of images on each family against stock vLLM, and which path made it."""
 
 import itertools
+import json
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -8,11 +11,13 @@ from hypothesis import strategies as st
 
 from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
+from tokenside.v1.generation_pb2 import GenerateRequest
 
 from .support.bodies import chat, exif, image, look, picture, text
+from .support.folders import ROOT
 from .support.image_files import AFTER_THE_END
 from .support.media_host import MediaHost
-from .support.pair import FAMILIES, on
+from .support.pair import FAMILIES, ROUTES, on
 
 each_family = on(*FAMILIES)
 WIDE = (200, 60)
@@ -243,3 +248,20 @@ def test_generated_images(pair, images, choice):
     count = sum(is_decoded for _, is_decoded in images)
     body = look(*(file for file, _ in images), **fields)
     pair.lays_out(body, decoding={"format": count} if count else {})
+
+
+@on("kimi")
+@pytest.mark.skipif(not at_least(0, 35), reason="generation needs vLLM 0.35")
+def test_generation_takes_vision_chunks_and_speculative_flags_in_two_spellings(pair):
+    body = look(picture((200, 60)), picture((90, 140), "RGBA", "png"))
+    hashes = pair.stock.post(ROUTES["chat"], body)[1]["features"]["mm_hashes"]
+    prompts = [
+        pair.client.chat(body, media_payload=f"MEDIA_PAYLOAD_{payload}")
+        for payload in ("SOURCE", "TENSORS")
+    ]
+    lines = "\n".join(GenerateRequest(prompt=one).SerializeToString().hex() for one in prompts)
+    command = [sys.executable, "-m", "tests.support.without_an_engine", pair.model]
+    command += ["--speculative-config", '{"method": "ngram"}', "--spec-tokens", "3"]
+    output = subprocess.check_output(command, input=lines, text=True, cwd=ROOT)
+    engine_input = [hashes, [[1, 6, 16], [1, 10, 8]]]
+    assert list(map(json.loads, output.splitlines())) == [3, engine_input, engine_input]

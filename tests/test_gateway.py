@@ -24,6 +24,8 @@ TEXT_FLAGS = (
     *HERMES,
     *("--dtype", "float32", "--enforce-eager", "--no-enable-prompt-tokens-details"),
     "--enable-tokenizer-info-endpoint",
+    *("--allowed-origins", '["https://app.test"]', "--allowed-methods", '["POST"]'),
+    "--allow-credentials",
 )
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_tokens": 12}
 TEXT, IMAGE = pytest.mark.xdist_group("gateway text"), pytest.mark.xdist_group("gateway image")
@@ -56,7 +58,8 @@ def address_of(server, command):
 
 @pytest.fixture(scope="module")
 def text():
-    with together(up(SMOLLM, *TEXT_FLAGS), stock_engine(SMOLLM, *TEXT_FLAGS)) as servers:
+    ours = up(SMOLLM, *TEXT_FLAGS, "--enable-scale-out")
+    with together(ours, stock_engine(SMOLLM, *TEXT_FLAGS)) as servers:
         yield servers
 
 
@@ -199,6 +202,44 @@ def test_the_sidecars_routes_are_passed_on(text):
     for body in ({"prompt": 5}, {"prompt": "a", "model": "other"}):
         ours, stock = (server.post("/tokenize", body) for server in text)
         assert (ours[0], ours[1]["error"]["type"]) == (stock[0], stock[1]["error"]["type"])
+
+
+@TEXT
+@pytest.mark.parametrize("origin", ["https://app.test", "https://other.test"])
+def test_web_pages_get_the_same_leave_as_from_stock(text, origin):
+    def outcome_of(server, method, body, headers):
+        how = {"Origin": origin, **headers}
+        status, _, given = http_call(server.port, PATHS["chat"], body, how, method=method)
+        return status, {k.lower(): v for k, v in given.items() if k.lower().startswith("access-")}
+
+    asking = {"Access-Control-Request-Headers": "authorization, content-type"}
+    calls = [
+        ("OPTIONS", None, asking | {"Access-Control-Request-Method": m}) for m in ("POST", "PUT")
+    ]
+    calls += [("POST", question("chat", 1) | more, {}) for more in ({}, {"stream": True}, {"n": 0})]
+    for call in calls:
+        ours, stock = (outcome_of(server, *call) for server in text)
+        assert ours == stock
+        assert ("access-control-allow-origin" in ours[1]) == (origin == "https://app.test")
+
+
+@TEXT
+def test_by_default_the_gateway_is_closed_to_web_pages_and_for_rendering(text):
+    render, generate, port = (
+        address_of(text[0], "serve"),
+        address_of(text[0], "generate"),
+        free_port(),
+    )
+    flags = ["--render", render, "--generate", generate, "--port", port]
+    with Process([BIN / "tokenside", "gateway", *flags], port) as gateway:
+        for path in (path for path in SIDECAR_ROUTES if path.endswith("render")):
+            ours, stock = (server.post(path, question("chat", 1)) for server in (gateway, text[1]))
+            assert (ours[0], ours[1]["error"]["type"]) == (403, stock[1]["error"]["type"])
+            assert "--enable-scale-out" in ours[1]["error"]["message"]
+        status, _, headers = http_call(
+            port, "/tokenize", chat("Hi"), {"Origin": "https://app.test"}
+        )
+        assert (status, headers["Access-Control-Allow-Origin"]) == (200, None)
 
 
 @TEXT

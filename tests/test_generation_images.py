@@ -12,13 +12,14 @@ from .support.folders import SMOLVLM
 from .support.processes import Sidecar
 
 pytestmark = pytest.mark.engine
+SHARED_CACHE = ("--mm-processor-cache-type", "shm", "--mm-processor-cache-gb", "0.05")
 
 
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     events = KvEvents(tmp_path_factory.mktemp("engine"))
     with together(
-        Sidecar(SMOLVLM, *ONE_TILE), Generator(SMOLVLM, *ONE_TILE, *events.flags)
+        Sidecar(SMOLVLM, *ONE_TILE), Generator(SMOLVLM, *ONE_TILE, *events.flags, *SHARED_CACHE)
     ) as servers:
         yield servers[0].client, servers[1].client, events
 
@@ -47,6 +48,20 @@ def test_a_repeated_image_on_an_engine_that_has_not_seen_it(rig):
     assert len(prompt.block_hashes.low_bits) == 2
     assert answer(rig, prompt)
     rig[2].wait_for(prompt.block_hashes.low_bits)
+
+
+@pytest.mark.parametrize("payload", ["TENSORS", "SOURCE"])
+def test_two_salts_with_one_uuid_each_get_the_answer_about_their_own_image(rig, payload):
+    def prompt_of(salt, name):
+        body = ask(colour(name), question="What colour is this? Answer in one word. " * 9)
+        body["messages"][0]["content"][0]["uuid"] = f"upload {payload}"
+        return render(rig, body | {"cache_salt": salt}, payload, block_hashes={"block_size": 128})
+
+    for salt, name in (("a", "red"), ("b", "blue"), ("c", "red")):
+        prompt = prompt_of(salt, name)
+        assert name in answer(rig, prompt)
+        if name == "red":  # The first image under a hash keeps it, for every salt.
+            rig[2].wait_for(prompt.block_hashes.low_bits)
 
 
 def test_a_source_that_is_too_large_to_decode(rig):
@@ -84,9 +99,11 @@ def shorten(feature):
         ("SOURCE", lambda f: setattr(f, "source", picture(seed=9)), "hash that is not"),
         ("SOURCE", lambda f: setattr(f, "source", b"junk"), "Failed to load"),
         ("SOURCE", lambda f: setattr(f, "uuid", "other"), "hash that is not"),
+        ("SOURCE", lambda f: setattr(f, "hash", "uuid:other"), "hash that is not"),
+        ("SOURCE", lambda f: setattr(f, "modality", "vision_chunk"), "this model's images are"),
         ("SOURCE", shorten, "span that is not"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_bad_features_never_reach_the_engine(rig, payload, spoil, words):
     prompt = render(rig, ask(picture()), payload)

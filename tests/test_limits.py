@@ -43,7 +43,8 @@ def sidecar(files):
     flags = f"""
         --workers 2 --max-body-mb 4 --max-messages 50 --max-json-depth 20 --max-model-len 4096
         --max-image-pixels 9000000 --limit-mm-per-prompt.image 4 --max-media-mb 1 --media-timeout 3
-        --allow-private-media-hosts 127.0.0.1 --allowed-media-domains 127.0.0.1 127.0.0.2 localhost
+        --allow-private-media-hosts 127.0.0.1 127.0.0.3
+        --allowed-media-domains 127.0.0.1 127.0.0.2 localhost
         --allowed-local-media-path {files / "open"} --default-mm-payload none --cache-mb 1
         --no-enable-prefix-caching --mm-processor-cache-gb 0 --trust-request-mm-kwargs
     """
@@ -152,6 +153,16 @@ def test_other_private_hosts_are_refused_after_lookup_and_at_a_redirect(sidecar,
     video = {"type": "video_url", "video_url": {"url": by_name}}
     refused(sidecar, chat([video]), "--allow-private-media-hosts")
     assert set(host.hits) == {"/2", "/3"}  # The two redirects, and neither target.
+
+
+def test_a_redirect_cannot_leave_the_allowed_domains(sidecar, host):
+    with MediaHost("127.0.0.3") as outside:
+        url = host.redirect(outside.url(FILE))
+        video = {"type": "video_url", "video_url": {"url": url}}
+        for body in (look(url), look(host.redirect(url)), chat([video])):
+            error = refused(sidecar, body, "127.0.0.3, outside --allowed-media-domains")
+            assert error.reason == "MEDIA_REFUSED"
+        assert not outside.hits
 
 
 def test_vllms_own_media_flags_keep_their_meaning(sidecar, host, files):

@@ -115,20 +115,35 @@ def test_a_bad_file_is_logged_and_counted_and_what_was_serving_goes_on(served):
         "clash": named("steady"),
         "cut": "model: [",
         "gone": {"model": "/no/such/folder"},
+        "locked": named("locked", api_key="k"),
     }
     with load_on(sidecar, "steady") as answers:
         config.apply(sidecar, "failed", **bad)
     assert list(map(changes, answers)) == [[tokens(stock, chat(prose()[:3000]))]] * 2
-    assert sidecar.metrics()["tokenside_bad_model_files"] == 4
+    assert sidecar.metrics()["tokenside_bad_model_files"] == 5
     for words in (
         "Did you mean --max-model-len?",
         "steady.yaml has the name steady too",
         "cut.yaml is not valid YAML",
+        "locked.yaml has api-key",
         "the folder /no/such/folder does not exist",
     ):
         assert words in sidecar.log
     config.apply(sidecar, **dict.fromkeys(bad) | {"steady": named("steady")})
     assert sidecar.metrics()["tokenside_bad_model_files"] == 0
+
+
+def test_with_no_model_left_it_is_not_ready(served):
+    sidecar, config, _ = served
+    config.apply(sidecar, steady=None)
+    wait_for(lambda: sidecar.health() == 503)
+    assert http_call(sidecar.port, "/live")[0] == 200
+    for call in (sidecar.client.model_info, lambda: sidecar.client.chat(chat("Hi", model="a"))):
+        with pytest.raises(CallError, match=r"UNAVAILABLE.*has no model"):
+            call()
+    config.apply(sidecar, steady=named("steady"))
+    wait_for(lambda: sidecar.health() == 200)
+    assert tokens(sidecar, chat("Hi"))
 
 
 def test_a_name_stays_with_the_file_that_had_it(served):
@@ -196,9 +211,11 @@ def test_memory_is_reported_for_all_processes(served):
 def test_one_file_in_place_of_a_model_that_has_no_chat_template(tmp_path):
     no_template = shutil.ignore_patterns("chat_template.*")
     model = str(shutil.copytree(folders.model("qwen2.5"), tmp_path / "base", ignore=no_template))
-    (tmp_path / "engine.yaml").write_text(f"model: {model}\nport: 1\nmax-model-len: 99\n")
+    (tmp_path / "engine.yaml").write_text(f"model: {model}\nport: 1\nmax-model-len: 99\napi-key: 7")
     with Sidecar(f"--config={tmp_path}/engine.yaml", "--served-model-name", "given") as sidecar:
-        info = sidecar.client.model_info()
+        with pytest.raises(CallError, match="UNAUTHENTICATED"):
+            sidecar.client.model_info()
+        info = sidecar.client.with_metadata({"authorization": "Bearer 7"}).model_info()
         assert (info.model, info.served_names, info.max_model_len) == (model, ["given"], 99)
         assert "given has no chat template" in sidecar.log
 
@@ -211,9 +228,12 @@ def test_one_file_in_place_of_a_model_that_has_no_chat_template(tmp_path):
         ({"a": "- model"}, "a.yaml must hold vLLM's flags as keys"),
         ({"a": {"port": 1}}, "a.yaml has no model:"),
         ({"a": {"model": "/no/such/folder"}}, "the folder /no/such/folder does not exist"),
+        ({"a": named("a", api_key="k")}, "a.yaml has api-key, which the sidecar would not enforce"),
+        ({"a": named("a", ssl_certfile="/a.pem")}, "Give the sidecar --ssl-certfile"),
+        ({"a": named("a", ssl_cert_reqs=2)}, "Give the sidecar --ssl-ca-certs"),
         ({"a": named("same"), "b": named("same")}, "a.yaml has the name same too"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_bad_file_stops_a_start(tmp_path, files, words):
     status, _, err = serve(ConfigMap(tmp_path, **files).flag)
@@ -221,6 +241,17 @@ def test_a_bad_file_stops_a_start(tmp_path, files, words):
     assert words in err
     assert "Traceback" not in err
     assert ("Importing vLLM" in err) == (len(files) == 2)
+
+
+@pytest.mark.parametrize("command", ["serve", "generate", "up"])
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [("api-key:", "--api-key is empty"), ("ssl_cert_reqs: 2", "needs --ssl-ca-certs")],
+)
+def test_a_files_access_keys_are_held_to_the_rules_of_the_flags(tmp_path, command, line, words):
+    (tmp_path / "a.yaml").write_text(f"model: {folders.SMOLLM}\n{line}")
+    status, _, err = tokenside(command, "--config", tmp_path / "a.yaml")
+    assert (status, words in err) == (1, True)
 
 
 @pytest.mark.parametrize("command", ["serve", "generate"])

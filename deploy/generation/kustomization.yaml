@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
   - deployment.yaml
   - service.yaml
+  - network-policy.yaml
 images:
   - name: tokenside-gpu
     newName: example.com/tokenside-gpu # Where you pushed the image.

@@ -21,6 +21,9 @@ spec:
             - Qwen/Qwen2.5-VL-7B-Instruct
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
+            # The router passes on each client's model name, so the sidecar must know them all.
+            - --served-model-name=Qwen/Qwen2.5-VL-7B-Instruct
+            # - --lora-from=http://HEADLESS-SERVICE-OF-THE-ENGINES:8000 # If they have adapters.
             - --grpc=off
             - --http=127.0.0.1:8000 # Where the router looks by default.
             - --admin=0.0.0.0:9091 # The router's own metrics have 9090.

@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
   - deployment.yaml
   - service.yaml
+  - network-policy.yaml
   - autoscaler.yaml
   - disruption-budget.yaml
 images:

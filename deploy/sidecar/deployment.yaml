@@ -13,7 +13,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 50
+      terminationGracePeriodSeconds: 150
       securityContext: {fsGroup: 10001} # Lets a gateway of any UID open the socket.
       initContainers:
         - name: render
@@ -71,6 +71,7 @@ spec:
             - --http=0.0.0.0:8080
             - --admin=0.0.0.0:9091
             - --drain-delay=5
+            - --drain-timeout=120 # As long as the generation service gives an answer.
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 9091}

@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
   - deployment.yaml
   - service.yaml
+  - network-policy.yaml
 images:
   - name: tokenside
     newName: example.com/tokenside # Where you pushed the image.

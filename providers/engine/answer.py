@@ -11,6 +11,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...core.errors import Reason, RequestError
 from ...core.generation import Delta, GenerationRequest, Usage
+from ...core.requests import Json
 from ..loading.adapters import adapter_for
 from ..upstream.refusals import blaming_the_request
 from .choices import ChoiceParser
@@ -32,6 +33,9 @@ class Answer:
         self._aborted = False
         self.usage = Usage(len(request.token_ids))
         self.first_token_at = 0.0
+        self.kv_transfer_params: Json | None = None
+        self.ec_transfer_params: Json | None = None
+        """Both are what the engine's connectors say at the end."""
 
     async def prepare(self, reserve_choices: Callable[[int], None] = lambda _: None) -> None:
         """Makes every check that needs no engine."""
@@ -48,8 +52,10 @@ class Answer:
             self._choices = [ChoiceParser(i, model.parsers, request) for i in range(self._params.n)]
         self._input = await engine_input(model, request)
 
-    async def stream(self, engine: AsyncLLM) -> AsyncGenerator[tuple[list[Delta], bool]]:
-        """Gives each chunk, and whether it is the last."""
+    async def stream(
+        self, engine: AsyncLLM, taken: Callable[[], None] = lambda: None
+    ) -> AsyncGenerator[tuple[list[Delta], bool]]:
+        """Gives each chunk, and whether it is the last. `taken` is as for `outputs_of`."""
         self._engine, request = engine, self._request
         sizes = request.chunking.sizes()
         size = next(sizes)
@@ -58,6 +64,7 @@ class Answer:
             self._input,
             self._params,
             self._id,
+            taken,
             lora_request=self._adapter,
             priority=request.priority,
             trace_headers=self._trace,
@@ -85,6 +92,8 @@ class Answer:
         if not self.first_token_at:
             self.first_token_at = monotonic()
             self.usage.cached_tokens = result.num_cached_tokens or 0
+        self.kv_transfer_params = result.kv_transfer_params or self.kv_transfer_params
+        self.ec_transfer_params = result.ec_transfer_params or self.ec_transfer_params
         for output in result.outputs:
             self.usage.completion_tokens += len(output.token_ids)
             self._choices[output.index].add(output)

@@ -64,9 +64,10 @@ class Exchange:
         servers: ApiServers,
         headers: Mapping[str, str],
         reserve_choices: Callable[[int], None],
+        taken: Callable[[], None],
     ) -> AsyncGenerator[tuple[bytes, bool]]:
         """Each piece of the body, and whether it is the last. An error is raised, and no event."""
-        self.engine = GuardedEngine(engine, self._prompts[0].chunking, reserve_choices)
+        self.engine = GuardedEngine(engine, self._prompts[0].chunking, reserve_choices, taken)
         state = servers.state_for(self._api, self.engine, self._prepared, self._remember)
         try:
             response = await self._begin(state, headers)

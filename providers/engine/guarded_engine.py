@@ -23,8 +23,14 @@ _OPEN_IDS: set[str] = set()
 
 class GuardedEngine:
     def __init__(
-        self, engine: AsyncLLM, chunking: Chunking, reserve_choices: Callable[[int], None]
+        self,
+        engine: AsyncLLM,
+        chunking: Chunking,
+        reserve_choices: Callable[[int], None],
+        taken: Callable[[], None],
     ) -> None:
+        """`taken` is as for `outputs_of`."""
+        self._taken = taken
         self._engine, self._chunking, self._reserve_choices = engine, chunking, reserve_choices
         self._unfinished: set[str] = set()
         self._choices = 0
@@ -42,6 +48,9 @@ class GuardedEngine:
         except Exception as error:
             self.failure = as_refusal(error)
             raise
+
+    async def notify_kv_transfer_request_rejected(self, *_: object, **__: object) -> None:
+        """The service does that, since it also knows of refusals before and after vLLM's."""
 
     def generate(
         self, prompt: Json, params: SamplingParams, request_id: str, **options: Any
@@ -70,7 +79,7 @@ class GuardedEngine:
             request_id += f"-{secrets.token_hex(4)}"
         _OPEN_IDS.add(request_id)
         self._unfinished.add(request_id)
-        outputs = outputs_of(self._engine, prompt, params, request_id, **options)
+        outputs = outputs_of(self._engine, prompt, params, request_id, self._taken, **options)
         try:
             async with aclosing(outputs):
                 async for result in outputs:

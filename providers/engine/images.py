@@ -1,11 +1,19 @@
 """Turns a prompt's features into the engine's image inputs, from tensors or from files."""
 
+import hashlib
+from typing import Any
+
 import torch
-from cachetools import LRUCache
 from PIL import Image
 from vllm.entrypoints.generate.base.protocol import validate_request_mm_kwargs
 from vllm.inputs import mm_input
-from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
+from vllm.multimodal.inputs import (
+    MultiModalKwargsItem,
+    MultiModalKwargsItems,
+    PlaceholderRange,
+    VisionChunkImage,
+)
+from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.media.connector import merge_media_io_kwargs
 from vllm.renderers import BaseRenderer
 from vllm.v1.serial_utils import MsgpackDecoder
@@ -16,8 +24,9 @@ from ...core.limits import past_limit
 from ...core.requests import Json
 from ..media.image_files import pixel_count
 from ..upstream.generation import find_image_spans, process_images
-from ..upstream.image_hashes import is_processed
 from ..upstream.image_loader import image_loader
+from ..upstream.media_hashes import hashes_of_uuids, is_processed
+from .embedding_names import EmbeddingNames
 from .tensor_rules import TensorRules
 
 _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
@@ -26,45 +35,49 @@ _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
 class Images:
     """Not for use from two threads at once."""
 
-    def __init__(self, renderer: BaseRenderer, trust_options: bool, most_pixels: int) -> None:
-        self._renderer, self._processor = renderer, renderer.mm_processor
+    def __init__(
+        self, renderer: BaseRenderer, modality: str, trust_options: bool, most_pixels: int
+    ) -> None:
+        """`modality` is the model's own name for its images."""
+        self._renderer, self._processor, self._modality = renderer, renderer.mm_processor, modality
         self._trust_options, self._most_pixels = trust_options, most_pixels
         self._decoder = MsgpackDecoder(t=MultiModalKwargsItem)
-        self._embeddings_by_hash = LRUCache[str, int](1 << 16)
+        self._names = EmbeddingNames()
         self._placeholder_ids: set[int] = set()
         samples = []
         for size in _SAMPLE_SIZES:
-            blank = Image.new("RGB", size)
-            result = process_images(renderer, [blank], [None], {}, {}, cached=False)
-            content = result.prompt_updates["image"][0][0].content
+            blank = self._as_item(MediaWithBytes(Image.new("RGB", size), b""))
+            result = process_images(renderer, modality, [blank], [None], {}, {}, cached=False)
+            content = result.prompt_updates[modality][0][0].content
             ids = torch.tensor(content.full)
             embedded = ids[content.is_embed(content.full)] if content.is_embed else ids
             self._placeholder_ids.update(embedded.tolist())
-            samples.append((result.kwargs["image"][0], len(embedded)))
+            samples.append((result.kwargs[modality][0], len(embedded)))
         vision = vars(renderer.model_config.hf_config).get("vision_config")
-        self._rules = TensorRules(samples, getattr(vision, "spatial_merge_size", 1))
+        merged = getattr(vision, "merge_kernel_size", None) or [
+            getattr(vision, "spatial_merge_size", 1)
+        ]
+        self._rules = TensorRules(samples, merged[0])
 
     def engine_input(self, request: GenerationRequest) -> Json:
-        images = request.images
-        self._processor.info.validate_num_items("image", len(images))
+        images, modality = request.images, self._modality
+        for image in images:
+            if image.modality != modality:
+                raise image.error(
+                    f"is {image.modality!r}, and this model's images are {modality!r}"
+                )
+        self._processor.info.validate_num_items(modality, len(images))
         if all(image.tensors for image in images):
             items = [self._from_tensors(image, request.token_ids) for image in images]
         else:
             items = self._from_sources(request)
-        for image, item in zip(images, items, strict=True):
-            # The engine would take the embeddings that it cached under this hash.
-            if (
-                self._embeddings_by_hash.setdefault(image.hash, image.embeddings)
-                != image.embeddings
-            ):
-                raise image.error("has the hash of an image of another size")
-            for element in item.values():
-                element.skip_mm_cache = True
+        for element in (element for item in items for element in item.values()):
+            element.skip_mm_cache = True
         return mm_input(
             prompt_token_ids=request.token_ids,
-            mm_kwargs=MultiModalKwargsItems({"image": items}),
-            mm_hashes={"image": [image.hash for image in images]},
-            mm_placeholders={"image": list(map(_range, images))},
+            mm_kwargs=MultiModalKwargsItems({modality: items}),
+            mm_hashes={modality: list(map(self._names.name_for, images, items))},
+            mm_placeholders={modality: list(map(_range, images))},
             cache_salt=request.cache_salt,
         )
 
@@ -100,29 +113,39 @@ class Images:
             if (pixels := pixel_count(image.source)) > self._most_pixels:
                 what = f"An image has {pixels} pixels, and the limit is {self._most_pixels}"
                 raise past_limit(what, "--max-decoded-pixels", "prompt.features")
+        options, modality = (request.mm_processor_kwargs, media_options), self._modality
+        claimed = {modality: [image.uuid for image in request.images]}
+        # The processor's cache serves all salts, so it gets uuids of ours, which name the files.
+        own = {modality: [_own_uuid(image, request.cache_salt) for image in request.images]}
+        cache_keys = hashes_of_uuids(self._processor, own, *options)[modality]
         loader = image_loader(media_options)
-        result = process_images(
-            self._renderer,
-            [
-                None if self._is_known(image) else loader.load_bytes(image.source)
-                for image in request.images
-            ],
-            [image.uuid for image in request.images],
-            request.mm_processor_kwargs,
-            media_options,
-            cached=True,
-        )
-        spans = find_image_spans(self._renderer, request.token_ids, result)
+        items = [
+            None
+            if image.uuid is not None and is_processed(self._renderer, key)
+            else self._as_item(loader.load_bytes(image.source))
+            for image, key in zip(request.images, cache_keys, strict=True)
+        ]
+        result = process_images(self._renderer, modality, items, own[modality], *options, True)
+        of_uuids = hashes_of_uuids(self._processor, claimed, *options)[modality]
+        spans = find_image_spans(self._renderer, modality, request.token_ids, result)
         for index, image in enumerate(request.images):
-            # An older sidecar gives a uuid only as a hash.
-            if image.hash != result.hashes["image"][index] and not image.hash.startswith("uuid:"):
-                raise image.error("has a hash that is not that of its source")
+            if image.hash != (result.hashes[modality] if image.uuid is None else of_uuids)[index]:
+                raise image.error("has a hash that is not that of its source, or of its uuid")
             if index >= len(spans) or spans[index] != _range(image):
                 raise image.error("has a span that is not that of its source")
-        return list(result.kwargs["image"])
+        return list(result.kwargs[modality])
 
-    def _is_known(self, image: ImageInput) -> bool:
-        return image.uuid is not None and is_processed(self._renderer, image.hash)
+    def _as_item(self, image: MediaWithBytes) -> Any:
+        """As vLLM's message parser hands it to this model's processor."""
+        if self._modality == "image":
+            return image
+        return VisionChunkImage(type="image", image=image.media, uuid=None)
+
+
+def _own_uuid(image: ImageInput, cache_salt: str | None) -> str | None:
+    if image.uuid is None:
+        return None
+    return hashlib.sha256(repr(cache_salt).encode() + image.source).hexdigest()
 
 
 def _range(image: ImageInput) -> PlaceholderRange:

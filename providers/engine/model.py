@@ -1,5 +1,6 @@
 """The generation service's model: all that stays loaded while the engine comes and goes."""
 
+import copy
 import logging
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...core.errors import FatalError
+from ...core.requests import IMAGE_MODALITIES
 from ...core.settings import GenerationSettings
 from ..loading import stock
 from ..loading.describe import describe
@@ -44,7 +46,8 @@ class EngineModel:
         begin("loading the configuration")
         flags.otlp_traces_endpoint = settings.otlp_traces_endpoint or flags.otlp_traces_endpoint
         self._flags = flags
-        self.config = self._engine_config()
+        # The engine has a renderer too, and only one of them can own the shared memory.
+        self.config = self.engine_config(mm_processor_cache_type="lru", mm_ipc_gpu_memory_gb=0)
         if self.config.model_config.runner_type != "generate":
             raise FatalError("this model does not generate text")
         self.device: str = current_platform.device_type
@@ -54,27 +57,30 @@ class EngineModel:
         renderer = stock.load_renderer(self.config, hash_model)
         self.serving = stock.build_serving(flags, renderer)
         self.info = describe(self.serving, hash_model)
-        lookahead = self.config.num_hash_lookahead_tokens
-        self.info.hashing = hashing_by_flags(flags, self.config, lookahead)
+        self.info.hashing = hashing_by_flags(flags, self.config, self.config.speculative_config)
         self.parsers = derenderer(self.serving, flags)
-        takes_images = "image" in self.info.modalities
+        modality = next((one for one in IMAGE_MODALITIES if one in self.info.modalities), None)
         how = flags.trust_request_mm_kwargs, settings.max_decoded_pixels
-        self.images = Images(renderer, *how) if takes_images else None
+        self.images = Images(renderer, modality, *how) if modality else None
 
     def start_engine(self) -> AsyncLLM:
         """Blocks until the weights are loaded."""
         # A new configuration each time: an engine writes what it measured into its own.
-        config = self._engine_config()
+        config = self.engine_config()
         engine = AsyncLLM.from_vllm_config(config, disable_log_stats=self._flags.disable_log_stats)
         # With `--max-model-len auto` the engine has just lowered it to what fits.
         self.info.max_model_len = config.model_config.max_model_len
-        self.info.hashing = hashing_of_engine(self._flags, config)
         return engine
+
+    async def ask_for_hashing(self, engine: AsyncLLM) -> None:
+        self.info.hashing = await hashing_of_engine(engine, self.info.hashing)
 
     async def api_servers(self, engine: AsyncLLM) -> ApiServers:
         return await ApiServers.on(engine, self.serving, self._flags)
 
-    def _engine_config(self) -> VllmConfig:
-        return AsyncEngineArgs.from_cli_args(self._flags).create_engine_config(
+    def engine_config(self, **other_flags: object) -> VllmConfig:
+        flags = copy.deepcopy(self._flags)  # vLLM writes into the values that it is given.
+        vars(flags).update(other_flags)
+        return AsyncEngineArgs.from_cli_args(flags).create_engine_config(
             UsageContext.OPENAI_API_SERVER  # It decides the default batch sizes.
         )

@@ -1,7 +1,7 @@
 """Runs one prompt on the engine, with its failures as `RequestError`s."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -17,16 +17,28 @@ from ..upstream.refusals import blaming_the_request
 
 
 async def outputs_of(
-    engine: AsyncLLM, prompt: Json, params: SamplingParams, request_id: str, **options: Any
+    engine: AsyncLLM,
+    prompt: Json,
+    params: SamplingParams,
+    request_id: str,
+    taken: Callable[[], None],
+    **options: Any,
 ) -> AsyncGenerator[RequestOutput]:
-    """Closing this frees the engine. No other open request may have the ID."""
+    """Closing this frees the engine. No other open request may have the ID.
+
+    Calls `taken`, perhaps more than once, unless the engine refuses the request.
+    """
     finished = False
     try:
         async with aclosing(engine.generate(prompt, params, request_id, **options)) as outputs:
             while result := await _next_output(outputs):
+                taken()
                 _check(result, params)
                 finished = result.finished
                 yield result
+    except asyncio.CancelledError:
+        taken()
+        raise
     finally:
         if not finished and not engine.errored:
             # vLLM does this itself, except when it is cancelled while adding the request.

@@ -27,10 +27,10 @@ class TensorRules:
         for name, value in self._always.items():
             if facts.get(name) != value:
                 return f"{name} is {facts.get(name)}, where the processor gives {value}"
-        if "image_grid_thw" in item:
-            frames, *sides = item["image_grid_thw"].data.tolist()
+        for name in item.keys() & {"image_grid_thw", "grid_thws"}:
+            frames, *sides = item[name].data.tolist()
             if frames != 1 or any(side % self._merge_size for side in sides):
-                return "image_grid_thw is not a grid of merged patches"
+                return f"{name} is not a grid of merged patches"
         return None
 
 

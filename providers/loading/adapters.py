@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 
+from vllm.entrypoints.openai.models.protocol import LoRAModulePath
 from vllm.lora.request import LoRARequest
 
 from ...core.requests import Adapter
@@ -10,11 +11,13 @@ from ...core.requests import Adapter
 
 def declared_adapters(flags: Namespace) -> dict[str, LoRARequest]:
     """One of `--default-mm-loras` has its modality for a name."""
-    paths = {lora.name: lora.path for lora in flags.lora_modules or ()}
-    paths |= flags.default_mm_loras or {}
+    modules = {lora.name: lora for lora in flags.lora_modules or ()}
+    modules |= {
+        name: LoRAModulePath(name, at) for name, at in (flags.default_mm_loras or {}).items()
+    }
     return {
-        name: LoRARequest(name, number, path)
-        for number, (name, path) in enumerate(paths.items(), 1)
+        name: LoRARequest(name, number, lora.path, is_3d_lora_weight=lora.is_3d_lora_weight)
+        for number, (name, lora) in enumerate(modules.items(), 1)
     }
 
 

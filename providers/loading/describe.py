@@ -15,7 +15,6 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from ...core.errors import explain
 from ...core.requests import BlockHashing
 from ...core.results import Fingerprint, ModelInfo
-from .optional import if_possible
 from .stock import chat_templates
 
 log = logging.getLogger(__name__)
@@ -45,21 +44,19 @@ def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
 
 
 def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
-    def find() -> BlockHashing:
-        from ..upstream.hash_settings import hashing_by_flags, lookahead_by_flags
+    try:
+        from ..upstream.hash_settings import hashing_by_flags, speculative_config
 
-        try:
-            lookahead = lookahead_by_flags(flags, config)
-        except Exception as error:  # The draft model may be on the engines' disks alone.
-            lookahead = 0
-            log.warning(
-                "Calls for block hashes must set lookahead_tokens themselves, since "
-                "--speculative-config cannot be read here: %s",
-                explain(error),
-            )
-        return hashing_by_flags(flags, config, lookahead)
-
-    return if_possible("block hashes by the engine's flags", find) or BlockHashing()
+        return hashing_by_flags(flags, config, speculative_config(flags, config))
+    except Exception as error:  # A draft model may be on the engines' disks alone.
+        log.warning("Calls for block hashes must set their own sizes: %s", explain(error))
+    return BlockHashing(
+        algorithm=flags.prefix_caching_hash_algo,
+        tower_lora=flags.enable_tower_connector_lora,
+        lookahead_is_unknown=bool(
+            flags.speculative_config or flags.spec_method or flags.spec_model
+        ),
+    )
 
 
 def _template(online: OnlineRenderer) -> object:

@@ -19,6 +19,7 @@ AFFECT_RENDERING = """
     enable_tokenizer_info_endpoint response_role return_tokens_as_token_ids max_logprobs
     block_size prefix_match_unit decode_context_parallel_size prefix_caching_hash_algo
     speculative_config spec_method spec_model spec_tokens enable_tower_connector_lora
+    kv_cache_dtype kv_cache_dtype_skip_layers
 """
 # These ask for a GPU or for shared memory, and change no token.
 NEED_A_DEVICE = """
@@ -28,9 +29,10 @@ NEED_A_DEVICE = """
 """
 LISTENERS = frozenset(
     """host port uds grpc grpc_port api_key ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs
-    ssl_ciphers enable_ssl_refresh""".split()  # noqa: SIM905
+    enable_ssl_refresh""".split()  # noqa: SIM905
 )
-"""In a `--config` file these are the engine's own, and are skipped."""
+"""vLLM's parser does not get these from a `--config` file. The command has read the keys and the
+TLS files already, and the addresses are the engine's own."""
 REFUSED = {
     **dict.fromkeys(LISTENERS, "Tokenside reads it first, so spell it in full"),
     "skip_tokenizer_init": "rendering needs the tokenizer",
@@ -80,7 +82,7 @@ FOR_THE_ENGINE = """
     enforce_eager engram_config eplb_config expert_placement_strategy fail_on_environ_validation
     fault_tolerance_config fully_sharded_loras gdn_prefill_backend gpu_memory_utilization
     ignore_patterns io_processor_plugin ir_op_priority jit_monitor_mode jit_monitor_verbose
-    kda_decode_backend kda_prefill_backend kernel_config kv_cache_dtype kv_cache_dtype_skip_layers
+    kda_decode_backend kda_prefill_backend kernel_config
     kv_cache_memory_bytes kv_cache_metrics kv_cache_metrics_sample kv_events_config
     kv_offloading_backend kv_offloading_size kv_sharing_fast_prefill kv_transfer_config
     linear_backend load_format logits_processors logprobs_mode long_prefill_token_threshold

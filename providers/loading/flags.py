@@ -81,13 +81,12 @@ def parse_render_flags(
 
 
 def _as_flags(parser: _Parser, file_name: str, settings: Json) -> list[str]:
-    """The file may be an engine's, with that server's own listeners."""
-    skipped = [key for key in settings if key.replace("-", "_") in LISTENERS]
-    if skipped:
-        log.info(
-            "%s: skipping the keys of the engine's own server: %s", file_name, " ".join(skipped)
-        )
-    if not (rest := {key: value for key, value in settings.items() if key not in skipped}):
+    rest = {key: value for key, value in settings.items() if key.replace("-", "_") not in LISTENERS}
+    if addresses := [
+        key for key in ("host", "port", "uds", "grpc", "grpc-port") if key in settings
+    ]:
+        log.info("%s: skipping the engine's own address: %s", file_name, " ".join(addresses))
+    if not rest:
         return []
     with NamedTemporaryFile("w", suffix=".yaml") as file:  # vLLM reads only a file.
         yaml.safe_dump(rest, file, sort_keys=False)

@@ -1,18 +1,30 @@
 """How vLLM gets a request's media: attached bytes, guarded downloads, and headers for pixels."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, ImageMediaIO, MediaConnector, MediaIO
+from vllm.multimodal.media import (
+    MEDIA_CONNECTOR_REGISTRY,
+    ImageMediaIO,
+    MediaConnector,
+    MediaIO,
+    VideoMediaIO,
+)
 
+from ...core.errors import RequestError
 from ...core.limits import past_limit
 from ...core.settings import Limits
 from ...core.supervision import HEAVY, Supervisor
+from ..upstream.refusals import blaming_the_request
 from .download import Downloads
 from .image_files import pixel_count
 
+File = bytes | str
+"""A media file's bytes. For a clip or a sound, perhaps its data URL, whose type matters."""
 ImageReader = Callable[[ImageMediaIO], MediaIO]
 """Gives the loader to use in place of vLLM's."""
 
@@ -22,16 +34,21 @@ _CURRENT: ContextVar["RequestMedia"] = ContextVar("media")
 
 
 class RequestMedia:
-    """Where one request's media comes from, and which image files were read for it."""
+    """Where one request's media comes from, and which files were read for it."""
 
     def __init__(self, limits: Limits, supervisor: Supervisor | None = None) -> None:
         self.limits, self.supervisor = limits, supervisor or Supervisor()
         self.attachments: Mapping[str, bytes] = {}
         self.image_reader: ImageReader | None = None
-        self.image_files: list[bytes] = []
-        """In the order of the messages."""
+        self.cache_salt: str | None = None
+        self.files = defaultdict[str, list[Any]](list)
+        """Each `File` of an "image", a "video" or an "audio", in the order of the messages."""
         self.image_uuids: list[str | None] = []
-        """Of those files, if any has one and the files were asked for."""
+        """Of the images, if any has one."""
+
+    @property
+    def image_files(self) -> list[bytes]:
+        return self.files["image"]
 
     @cached_property
     def downloads(self) -> Downloads:
@@ -45,7 +62,8 @@ class RequestMedia:
         self, attachments: Mapping[str, bytes], image_reader: ImageReader | None
     ) -> None:
         """Makes vLLM's connectors in this task serve this request."""
-        self.attachments, self.image_reader, self.image_files = attachments, image_reader, []
+        self.attachments, self.image_reader, self.image_uuids = attachments, image_reader, []
+        self.files.clear()
         _CURRENT.set(self)
 
     def before_decoding(self, pixels: int) -> None:
@@ -75,13 +93,12 @@ class Connector(MediaConnector):
         media = _CURRENT.get()
         if not media.is_at_hand(url):
             raise RuntimeError("vLLM's blocking download would pass by the address guard")
-        loader = _loader_for(media, media_io)
-        if url.startswith("attachment:"):
-            item = loader.load_bytes(media.attachments[url])
-        else:
-            item = super().load_from_url(url, loader, **options)
-        if isinstance(media_io, ImageMediaIO):
-            media.image_files.append(item.original_bytes)
+        loader, kind = _loader_for(media, media_io), _kind_of(media_io)
+        file = media.attachments[url] if url.startswith("attachment:") else None
+        # Or the stock path would be tried too, and decode all the files before this one.
+        with blaming_the_request():
+            item = super().load_from_url(url, loader) if file is None else loader.load_bytes(file)
+        media.files[kind].append(item.original_bytes if kind == "image" else file or url)
         return item
 
     async def load_from_url_async(self, url: str, media_io: MediaIO, **options: Any) -> Any:
@@ -90,24 +107,29 @@ class Connector(MediaConnector):
             return await super().load_from_url_async(url, media_io)  # Which refuses it.
         if media.is_at_hand(url):
             return self.load_from_url(url, media_io)
-        # vLLM checks the scheme, --allowed-media-domains and --allowed-local-media-path, and
-        # then asks its connection for the bytes.
-        self.connection = _GuardedConnection(media)
-        if not isinstance(media_io, ImageMediaIO):
-            return await super().load_from_url_async(url, _loader_for(media, media_io))
-        files, place = media.image_files, len(media.image_files)
+        files, loader = media.files[_kind_of(media_io)], _loader_for(media, media_io)
+        place = len(files)
         files.append(b"")  # The place is taken before the wait: downloads end in any order.
-        image = await super().load_from_url_async(url, _loader_for(media, media_io))
-        files[place] = image.original_bytes
-        return image
+        files[place] = await self.fetch_bytes(url)
+        with blaming_the_request():
+            return loader.load_bytes(files[place])
+
+    async def fetch_bytes(self, url: str) -> bytes:
+        """vLLM checks the scheme, --allowed-media-domains and --allowed-local-media-path."""
+        media = _CURRENT.get()
+        if url in media.attachments:
+            return media.attachments[url]
+        self.connection = _GuardedConnection(media, self.allowed_media_domains)
+        with blaming_the_request():
+            return await super().load_from_url_async(url, _AsBytes())
 
 
 class _GuardedConnection:
-    def __init__(self, media: RequestMedia) -> None:
-        self._media = media
+    def __init__(self, media: RequestMedia, allowed_hosts: list[str]) -> None:
+        self._media, self._allowed_hosts = media, allowed_hosts
 
     async def async_get_bytes(self, url: str, **_: object) -> bytes:
-        return await self._media.downloads.get(url, self._media.supervisor)
+        return await self._media.downloads.get(url, self._allowed_hosts, self._media.supervisor)
 
 
 class FileIO(MediaIO):
@@ -115,6 +137,17 @@ class FileIO(MediaIO):
 
     load_base64 = ImageMediaIO.load_base64
     load_file = ImageMediaIO.load_file
+
+
+class _AsBytes(FileIO):
+    def load_bytes(self, data: bytes) -> bytes:
+        return data
+
+    def load_file(self, filepath: Path) -> bytes:
+        try:
+            return filepath.read_bytes()
+        except OSError as error:
+            raise RequestError(f"A media file cannot be read: {error.strerror}.") from None
 
 
 class DecodingImageIO(FileIO):
@@ -131,6 +164,11 @@ class DecodingImageIO(FileIO):
 def _loader_for(media: RequestMedia, stock: MediaIO) -> MediaIO:
     if isinstance(stock, ImageMediaIO):
         return media.image_reader(stock) if media.image_reader else DecodingImageIO(stock, media)
-    if not isinstance(stock, FileIO):
-        media.supervisor.expect(HEAVY)
+    media.supervisor.expect(HEAVY)
     return stock
+
+
+def _kind_of(loader: MediaIO) -> str:
+    if isinstance(loader, ImageMediaIO):
+        return "image"
+    return "video" if isinstance(loader, VideoMediaIO) else "audio"

@@ -33,11 +33,13 @@ class Downloads:
         self.files |= files
         self._received_bytes += sum(map(len, files.values()))
 
-    async def get(self, url: str, supervisor: Supervisor) -> bytes:
+    async def get(self, url: str, allowed_hosts: list[str], supervisor: Supervisor) -> bytes:
+        """With no `allowed_hosts`, any public host is allowed."""
         if url not in self.files:
             try:
                 with supervisor.waiting():
-                    self.files[url] = await self._in_time(self._fetch(URL(url), supervisor))
+                    fetching = self._fetch(URL(url), allowed_hosts, supervisor)
+                    self.files[url] = await self._in_time(fetching)
             except (aiohttp.ClientError, OSError, ValueError) as error:
                 raise _failed(f"{type(error).__name__}: {error}") from None
         return self.files[url]
@@ -54,8 +56,12 @@ class Downloads:
             task.cancel()
         raise _failed(f"no full answer in {seconds:g} s (--media-timeout)")
 
-    async def _fetch(self, url: URL, supervisor: Supervisor) -> bytes:
+    async def _fetch(self, url: URL, allowed_hosts: list[str], supervisor: Supervisor) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
+            # vLLM checks only the first URL.
+            if allowed_hosts and url.raw_host and url.raw_host not in allowed_hosts:
+                message = f"A media URL leads to {url.host}, outside --allowed-media-domains."
+                raise RequestError(message, "image_url", Reason.MEDIA_REFUSED)
             session = _session(url.host not in self._limits.allow_private_media_hosts)
             try:
                 response = await session.get(url, allow_redirects=False)

@@ -1,4 +1,4 @@
-"""Image files that all workers can find, in memory that they share.
+"""Media files that all workers can find, in memory that they share.
 
 The memory is a ring of records, of which the oldest give way. Each worker indexes the records that
 the others have added since it last looked. A worker may be killed at any point: the kernel frees
@@ -19,15 +19,29 @@ from ...core.memory_file import memory_file
 
 _BOUNDS = struct.Struct("<QQ")
 """Where the oldest record begins and the newest ends, in bytes written since the start."""
-_RECORD_HEAD = struct.Struct("<16sQII")
+_RECORD_HEAD = struct.Struct("<16sQ16sII?")
 _SMALLEST_RECORD_BYTES = 8192  # So that a worker's index stays a small part of the budget.
 Size = tuple[int, int]
 
 
+class FileFacts(NamedTuple):
+    digest: bytes
+    """16 bytes."""
+    size: Size
+    """Of an image's picture."""
+    was_decoded: bool
+    """If not, the file may be damaged."""
+
+
+_OF_NO_FILE = FileFacts(bytes(16), (0, 0), False)
+
+
 class _Record(NamedTuple):
+    """One of no bytes says that its name has been removed."""
+
     position: int
     file_bytes: int
-    size: Size
+    facts: FileFacts
 
     @property
     def end(self) -> int:
@@ -38,35 +52,41 @@ class SharedFiles:
     def __init__(self, capacity_bytes: int) -> None:
         """Serves the processes that are forked after this."""
         self._capacity = capacity_bytes
-        self._descriptor = memory_file("tokenside-images")
+        self._descriptor = memory_file("tokenside-media")
         weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, _BOUNDS.size + capacity_bytes)
         self._oldest_first = OrderedDict[bytes, _Record]()
         self._start = self._end = 0
 
-    def sizes(self, names: list[str]) -> list[Size | None]:
-        """Of the pictures. A file that is asked for is kept longer."""
+    def facts(self, names: list[str]) -> list[FileFacts | None]:
+        """A file that is asked about is kept longer."""
         with self._locked():
             found = [(key, self._oldest_first.get(key)) for key in map(_key, names)]
             aging = {
-                key: (self._file_of(record), record.size)
+                key: (self._file_of(record), record.facts)
                 for key, record in found
                 if record and self._end - record.position > self._capacity * 3 // 4
             }
-            for key, (file, size) in aging.items():
-                self._append(key, file, size)
-        return [record.size if record else None for _, record in found]
+            for key, (file, facts) in aging.items():
+                self._append(key, file, facts)
+        return [record.facts if record else None for _, record in found]
 
-    def file(self, name: str) -> bytes | None:
+    def file(self, name: str, facts: FileFacts) -> bytes | None:
+        """None unless the name still stands for the file with those facts."""
         with self._locked():
             record = self._oldest_first.get(_key(name))
-            return self._file_of(record) if record else None
+            return self._file_of(record) if record and record.facts.digest == facts.digest else None
 
-    def add(self, name: str, file: bytes, size: Size) -> None:
+    def add(self, name: str, file: bytes, facts: FileFacts) -> None:
         """Does nothing if the name is taken, or the file is larger than the whole ring."""
         with self._locked():
             if _key(name) not in self._oldest_first and _record_bytes(len(file)) <= self._capacity:
-                self._append(_key(name), file, size)
+                self._append(_key(name), file, facts)
+
+    def remove(self, name: str) -> None:
+        with self._locked():
+            if _key(name) in self._oldest_first:
+                self._append(_key(name), b"", _OF_NO_FILE)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -83,23 +103,27 @@ class SharedFiles:
         while self._end < end:
             key, record = self._record_at(self._end)
             records.pop(key, None)
-            records[key], self._end = record, record.end
+            if record.file_bytes:
+                records[key] = record
+            self._end = record.end
         while records and next(iter(records.values())).position < self._start:
             records.popitem(last=False)
 
-    def _append(self, key: bytes, file: bytes, size: Size) -> None:
+    def _append(self, key: bytes, file: bytes, facts: FileFacts) -> None:
         start, new_end = self._start, self._end + _record_bytes(len(file))
         while new_end - start > self._capacity:
             start = self._record_at(start)[1].end
         os.pwrite(self._descriptor, _BOUNDS.pack(start, self._end), 0)
-        self._write(self._end, _RECORD_HEAD.pack(key, len(file), *size))
+        head = _RECORD_HEAD.pack(key, len(file), facts.digest, *facts.size, facts.was_decoded)
+        self._write(self._end, head)
         self._write(self._end + _RECORD_HEAD.size, file)
         os.pwrite(self._descriptor, _BOUNDS.pack(start, new_end), 0)
         self._catch_up()
 
     def _record_at(self, position: int) -> tuple[bytes, _Record]:
-        key, file_bytes, *size = _RECORD_HEAD.unpack(self._read(position, _RECORD_HEAD.size))
-        return key, _Record(position, file_bytes, tuple(size))
+        head = self._read(position, _RECORD_HEAD.size)
+        key, file_bytes, digest, width, height, was_decoded = _RECORD_HEAD.unpack(head)
+        return key, _Record(position, file_bytes, FileFacts(digest, (width, height), was_decoded))
 
     def _file_of(self, record: _Record) -> bytes:
         return self._read(record.position + _RECORD_HEAD.size, record.file_bytes)

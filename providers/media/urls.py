@@ -1,7 +1,6 @@
 """The media URLs in a request's body, before vLLM has seen it."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import pybase64
 from vllm.config import ModelConfig
@@ -11,7 +10,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json
 from ...core.settings import Limits
-from .connector import Connector, FileIO, RequestMedia, current_media
+from .connector import Connector, RequestMedia, current_media
 from .download import check_media_size
 
 _URL_KEYS = frozenset({"image_url", "audio_url", "video_url", "source"})
@@ -47,22 +46,11 @@ async def embed_media(body: Json, config: ModelConfig, limits: Limits) -> None:
         if downloads.seconds_waited > limits.media_timeout:
             message = "The media URLs took too long (--media-timeout)."
             raise RequestError(message, kind, Reason.MEDIA_FETCH_FAILED)
-        data = await connector.load_from_url_async(url, _AsBytes())
+        data = await connector.fetch_bytes(url)
         check_media_size(size := size + len(data), limits)  # For each use, since each is a copy.
         # Any type of the right kind will do: the bytes decide how they are read.
         mime_type = "audio/wav" if kind == "audio_url" else "image/png"
         holder[key] = f"data:{mime_type};base64,{pybase64.b64encode_as_string(data)}"
-
-
-class _AsBytes(FileIO):
-    def load_bytes(self, data: bytes) -> bytes:
-        return data
-
-    def load_file(self, filepath: Path) -> bytes:
-        try:
-            return filepath.read_bytes()
-        except OSError as error:
-            raise RequestError(f"A media file cannot be read: {error.strerror}.") from None
 
 
 def _urls(body: Json) -> Iterator[tuple[str, Json, str]]:

@@ -80,9 +80,18 @@ def _import_hasher() -> Callable[..., Digests]:
 def _check(how: BlockHashing) -> None:
     if how.block_size < 1:
         raise RequestError(
-            "The flags do not tell the engine's block size. Set block_size, or give the sidecar "
-            "--block-size, or --prefix-match-unit for a hybrid model.",
+            "The flags do not tell the size at which the engine hashes blocks. Set block_size, or "
+            "give the sidecar --block-size. If the model may have several kinds of cache, as with "
+            "a sliding window, give it --prefix-match-unit instead: the greatest common divisor "
+            "of the 'kv cache group sizes' in the engine's log. `tokenside verify --kv-events` "
+            "finds that size too.",
             f"{_FIELD}.block_size",
+        )
+    if how.lookahead_is_unknown:
+        raise RequestError(
+            "The sidecar cannot read the draft model of --speculative-config, which decides this. "
+            "Set it, or set ignore_flags if it is 0. `tokenside verify --kv-events` finds it.",
+            f"{_FIELD}.lookahead_tokens",
         )
     if how.algorithm not in HASH_ALGORITHMS:
         raise RequestError(

@@ -28,7 +28,7 @@ class Converser:
             else:
                 with run.attempting("history"):
                     return self._fast.converse(parsed.messages, params, parsed.trail, run)
-                run.media.image_files.clear()
+                run.media.files.clear()
         if not self._has_two_steps:
             return None
         messages = parsed.plain_messages(spec)

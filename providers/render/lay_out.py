@@ -12,7 +12,7 @@ from ...core.packed_ids import as_list
 from ...core.requests import Json, Payload
 from ...core.supervision import HEAVY
 from ..media.connector import ImageReader
-from ..media.named_images import NamedImages, Names
+from ..media.named_media import NamedMedia, Names
 from ..upstream.paused_call import PromptSpec
 from .run import Run
 
@@ -24,7 +24,7 @@ _ONLY_TEXT = {"prompt", "prompt_token_ids"}
 
 class LayoutStage:
     def __init__(
-        self, renderer: BaseRenderer, named: NamedImages | None, fast: "ImageLayout | None"
+        self, renderer: BaseRenderer, named: NamedMedia | None, fast: "ImageLayout | None"
     ) -> None:
         self._renderer, self._named, self._fast = renderer, named, fast
         self._has_encoder = renderer.model_config.is_encoder_decoder
@@ -37,32 +37,37 @@ class LayoutStage:
         """Gives vLLM's input for an engine."""
         if prompt.keys() <= _ONLY_TEXT and not self._has_encoder:
             return tokens_input(prompt["prompt_token_ids"])  # No reply holds the other keys.
-        extract_target_prompt(self._renderer.model_config, prompt).update(spec.extras)
-        if not prompt.get("multi_modal_data"):
+        target = extract_target_prompt(self._renderer.model_config, prompt)
+        target.update(spec.extras)
+        if not target.get("multi_modal_data"):
             return self._stock(prompt, spec)
         start = perf_counter()
-        names = self._named.names_in(prompt) if self._named else None
-        with names.keeping_new_files(prompt) if names else nullcontext():
+        names = self._named.names_in(target, run.media) if self._named else None
+        with names.keeping_new_files() if names else nullcontext():
             engine_input = self._with_media(prompt, names, spec, payload, run)
-        if names and payload == "source":
-            names.give_files(prompt, run.media)
+        if names:
+            names.report_images(with_files=payload == "source")
         run.report.seconds["media"] = perf_counter() - start
         return engine_input
 
     def _with_media(
         self, prompt: Json, names: Names | None, spec: PromptSpec, payload: Payload, run: Run
     ) -> Json:
+        target = extract_target_prompt(self._renderer.model_config, prompt)
         if self._fast:
-            arguments = prompt, names, spec.tokenize_params, payload, run
+            arguments = target, names, spec.tokenize_params, payload, run
             if engine_input := run.attempt("image_layout", self._fast.lay_out, *arguments):
                 return engine_input
         run.media.supervisor.expect(HEAVY)
-        prompt = self._fast.with_pixels(prompt, run) if self._fast else prompt
-        prompt["prompt_token_ids"] = as_list(prompt["prompt_token_ids"])
-        engine_input = self._stock(names.with_first_images(prompt) if names else prompt, spec)
+        if self._fast:
+            target["multi_modal_data"] = self._fast.with_pixels(target["multi_modal_data"], run)
+        target["prompt_token_ids"] = as_list(target["prompt_token_ids"])
+        if names:
+            names.put_first_files_into(target)
+        engine_input = self._stock(prompt, spec)
         if self._fast and payload == "tensors":
             self._fast.learn_tensor_size(engine_input)
-        return engine_input
+        return names.with_vllms_hashes(engine_input) if names else engine_input
 
     def _stock(self, prompt: Json, spec: PromptSpec) -> Json:
         return self._renderer.process_for_engine(

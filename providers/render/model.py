@@ -23,7 +23,8 @@ from ..loading import stock
 from ..loading.adapters import as_request
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
-from ..loading.optional import if_possible
+from ..loading.optional import if_possible, unavailable
+from ..media.urls import has_uuids
 from ..upstream.tokenize_limit import tokenize_limit
 from .counting import counting
 from .decoding import Decoder
@@ -35,7 +36,7 @@ from .run import Run
 from .slow_tokenizer import guard_tokenizer
 
 if TYPE_CHECKING:
-    from ..media.named_images import NamedImages
+    from ..media.named_media import NamedMedia
     from .stages import Stages
     from .text import TextCodec
 
@@ -79,9 +80,10 @@ class Model:
             log.warning(
                 "%s has no chat template, so chats will be refused. See --chat-template", self.name
             )
-        self._named_images = None
-        if "image" in self.info.modalities:
-            self._named_images = if_possible("sharing images by uuid", self._share_named_images)
+        self._named_media, self._refuses_uuids = None, False
+        if renderer.mm_processor:
+            self._named_media = if_possible("media by uuid", self._share_named_media)
+            self._refuses_uuids = self._named_media is None  # vLLM would share them among tenants.
 
         if settings.fast_paths:
             begin("building the fast paths")
@@ -101,6 +103,8 @@ class Model:
         The real context comes first, since truncation depends on it. vLLM refuses a length in many
         places and words, so any refusal of a count is tried again.
         """
+        if self._refuses_uuids and has_uuids(self.reader.plain_body(request)):
+            raise unavailable("Media with a uuid")
         if request.only_tokens and not self.stock.tokenize_limit:
             return await self._count(request, run)
         try:
@@ -146,15 +150,15 @@ class Model:
         known.clear()
         known.update(self._declared | wanted)
 
-    def _share_named_images(self) -> "NamedImages":
-        from ..media.named_images import NamedImages
+    def _share_named_media(self) -> "NamedMedia":
+        from ..media.named_media import NamedMedia
 
-        return NamedImages(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
+        return NamedMedia(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
 
     def _stages(self) -> "Stages":
         from .stages import Stages
 
-        return Stages(self.stock, self._named_images, self.fast)
+        return Stages(self.stock, self._named_media, self.fast)
 
     def _codec(self) -> "TextCodec":
         from .text import TextCodec

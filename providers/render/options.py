@@ -6,7 +6,7 @@ from ...core.errors import RequestError
 from ...core.json_text import write_ids
 from ...core.limits import check_reply_size, check_value_count
 from ...core.packed_ids import PackedIds
-from ...core.requests import RenderRequest
+from ...core.requests import IMAGE_MODALITIES, RenderRequest
 from ...core.results import Rendered
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
@@ -40,6 +40,8 @@ class OptionalFields:
                 result.set_by_client = set_by_client(body)
             if result.features and parsed.payload == "metadata":
                 result.features["kwargs_data"] = None  # See `mm_payload_for`.
+            if result.features and parsed.payload in ("source", "tensors"):
+                result.uuids = run.media.image_uuids
             if result.features and parsed.payload == "source":
                 check_reply_size(sum(map(len, run.media.image_files)), self._limits)
                 _add_sources(result, body, run.media)
@@ -56,13 +58,13 @@ class OptionalFields:
 
 def _add_sources(result: Rendered, body: Any, media: RequestMedia) -> None:
     assert result.features
-    hashes = result.features["mm_hashes"]
-    if list(hashes) != ["image"] or len(hashes["image"]) != len(media.image_files):
+    counts = {modality: len(some) for modality, some in result.features["mm_hashes"].items()}
+    if not any(counts == {modality: len(media.image_files)} for modality in IMAGE_MODALITIES):
         raise RequestError(
             "MEDIA_PAYLOAD_SOURCE is for images that come with a URL or bytes. "
             "Ask for MEDIA_PAYLOAD_TENSORS.",
             "options.media_payload",
         )
-    result.sources, result.uuids = media.image_files, media.image_uuids
+    result.sources = media.image_files
     result.mm_processor_kwargs = vars(body).get("mm_processor_kwargs")
     result.media_io_kwargs = vars(body).get("media_io_kwargs")

@@ -55,6 +55,7 @@ class Pipeline:
     ) -> list[Rendered]:
         run.media.begin_render(request.attachments, stages.layout.image_reader(run))
         parsed = await self._reader.read(request, run)
+        run.media.cache_salt = parsed.cache_salt
         with parsed.trail:
             call = stages.replier.begin(request, parsed, run)
             laid_out = []
@@ -74,6 +75,7 @@ class Pipeline:
         run.media.begin_render(request.attachments, None)
         run = replace(run, paths=frozenset())
         parsed = await self._reader.read(request, run)
+        run.media.cache_salt = parsed.cache_salt
         with blaming_the_request():
             if request.only_tokens:
                 results = await tokenize_whole(self._stock, parsed.body)

@@ -4,7 +4,7 @@ import copy
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from ..media.named_images import NamedImages
+from ..media.named_media import NamedMedia
 from .converse import Converser
 from .fast_forms import FastForms
 from .lay_out import LayoutStage
@@ -14,7 +14,7 @@ from .tokenize import Tokenizer
 
 
 class Stages:
-    def __init__(self, stock: ServingRender, named: NamedImages | None, fast: FastForms) -> None:
+    def __init__(self, stock: ServingRender, named: NamedMedia | None, fast: FastForms) -> None:
         online, renderer = stock.online_renderer, stock.online_renderer.renderer
         self.converser = Converser(online, fast.turns)
         self.templater = Templater(online, fast.template)

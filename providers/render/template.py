@@ -43,7 +43,7 @@ class Templater:
             from ..upstream.harmony import HarmonyCalls
 
             return [{"prompt_token_ids": HarmonyCalls(self._online).whole(spec, messages)}]
-        run.media.image_files.clear()  # The renderer reads them all again.
+        run.media.files.clear()  # The renderer reads them all again.
         if parsed.may_wait:
             return [(await renderer.render_messages_async(messages, params))[1]]
         return [renderer.render_messages(messages, params)[1]]

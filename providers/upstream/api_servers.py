@@ -61,8 +61,12 @@ class ApiServers:
         online.trust_request_chat_template = online.trust_request_mm_kwargs = True
         flags.structured_outputs_config = engine.vllm_config.structured_outputs_config
         state.online_renderer, state.tool_server = online, None
-        state.openai_serving_models = OpenAIServingModels(engine, stock.models.base_model_paths)
-        state.openai_serving_models.lora_requests.update(stock.models.lora_requests)
+        models = state.openai_serving_models = OpenAIServingModels(
+            engine, stock.models.base_model_paths
+        )
+        models.lora_requests.update(stock.models.lora_requests)
+        # The engine knows an adapter by its number, so one that a resolver finds needs a new one.
+        models.lora_id_counter.inc(len(models.lora_requests))
         options = online.default_chat_template_kwargs
         await init_generate_state(engine, state, flags, None, ("generate",), options)
         state.openai_serving_responses.enable_store = False

@@ -39,6 +39,7 @@ def parse_whole_answer(
 
 def process_images(
     renderer: BaseRenderer,
+    modality: str,
     images: list[Any],
     uuids: list[str | None],
     options: Json,
@@ -49,8 +50,8 @@ def process_images(
     processor = renderer.mm_processor
     inputs = ProcessorInputs(
         [],
-        processor.info.parse_mm_data({"image": images}),
-        {"image": uuids},
+        processor.info.parse_mm_data({modality: images}),
+        {modality: uuids},
         hf_processor_mm_kwargs=options,
         media_io_kwargs=media_options,
         cache=renderer._mm_processor_only_cache if cached else None,
@@ -59,8 +60,11 @@ def process_images(
 
 
 def find_image_spans(
-    renderer: BaseRenderer, token_ids: list[int], processed: MultiModalProcessingResult
+    renderer: BaseRenderer,
+    modality: str,
+    token_ids: list[int],
+    processed: MultiModalProcessingResult,
 ) -> list[PlaceholderRange]:
     """Where the images stand in a prompt whose placeholders are already expanded."""
     found = renderer.mm_processor._find_mm_placeholders(token_ids, processed.prompt_updates)
-    return [placeholder.to_range() for placeholder in found.get("image", ())]
+    return [placeholder.to_range() for placeholder in found.get(modality, ())]

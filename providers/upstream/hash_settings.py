@@ -1,31 +1,70 @@
-"""The settings by which an engine hashes blocks, as far as they can be told outside its core."""
+"""The settings by which an engine hashes blocks: told from its flags, or asked of its core."""
 
 import copy
 from argparse import Namespace
-from math import gcd
+from typing import Any
 
-from vllm.config import ParallelConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from ...core.requests import BlockHashing
 from .version import at_least
 
+_MODELS_OF_COMMON_LAYERS = "vllm.model_executor.models."
+"""A model elsewhere, such as DeepSeek V4, may bring kinds of cache of its own."""
+_SIGNS_OF_ANOTHER_CACHE = ("sliding_window", "attention_chunk_size", "index_topk")
+_PLAIN_CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8")
 
-def hashing_by_flags(flags: Namespace, config: VllmConfig, lookahead_tokens: int) -> BlockHashing:
-    """With no block size, if that is left to the engine's device or to a hybrid model's layers."""
-    size = 0 if config.model_config.is_hybrid else flags.block_size or 0
+
+def hashing_by_flags(flags: Namespace, config: VllmConfig, speculative: Any) -> BlockHashing:
+    """Has no block size, unless the flags are sure to be the engine's last word on it.
+
+    An engine hashes at the greatest common divisor of the block sizes of its kinds of cache. Where
+    there are several kinds, those sizes depend on its device and its kernels.
+    """
+    models = [config.model_config, speculative and speculative.draft_model_config]
+    has_one_kind = (
+        all(map(_has_only_full_attention, filter(None, models)))
+        and flags.kv_cache_dtype.startswith(_PLAIN_CACHE_TYPES)  # Others skip some layers.
+        and not flags.kv_cache_dtype_skip_layers
+    )
+    size = (flags.block_size or 0) * flags.decode_context_parallel_size if has_one_kind else 0
     return BlockHashing(
-        flags.prefix_match_unit or size * flags.decode_context_parallel_size,
+        flags.prefix_match_unit or size,
         flags.prefix_caching_hash_algo,
-        lookahead_tokens,
+        _lookahead_tokens(config, speculative),
         flags.enable_tower_connector_lora,
     )
 
 
-def lookahead_by_flags(flags: Namespace, config: VllmConfig) -> int:
-    """Reads a draft model's configuration, if there is one."""
+def speculative_config(flags: Namespace, config: VllmConfig) -> Any:
+    """None without speculative decoding. Reads a draft model's configuration, if there is one."""
     engine_args = AsyncEngineArgs.from_cli_args(copy.deepcopy(flags))
-    speculative = engine_args.create_speculative_config(config.model_config, ParallelConfig())
+    return engine_args.create_speculative_config(config.model_config, ParallelConfig())
+
+
+async def hashing_of_engine(engine: Any, by_flags: BlockHashing) -> BlockHashing:
+    """`engine` is an `AsyncLLM`. Its core reports this at start, but vLLM's client drops it."""
+    report = await engine.engine_core.call_utility_async("_make_ready_response")
+    if (how := report["prefix_hash_config"]) is None:  # It hashes no block.
+        return by_flags
+    return BlockHashing(
+        how["hash_block_size"], how["hash_algo"], how["num_lookahead_tokens"], by_flags.tower_lora
+    )
+
+
+def _has_only_full_attention(model: ModelConfig) -> bool:
+    text = model.hf_text_config
+    module = getattr(model.registry.models.get(model.architecture), "module_name", "")
+    return (
+        module.startswith(_MODELS_OF_COMMON_LAYERS)
+        and not (model.is_hybrid or model.is_attention_free or model.is_encoder_decoder)
+        and not any(getattr(text, name, None) for name in _SIGNS_OF_ANOTHER_CACHE)
+        and set(getattr(text, "layer_types", None) or ()) <= {"attention", "full_attention"}
+    )
+
+
+def _lookahead_tokens(config: VllmConfig, speculative: Any) -> int:
     if speculative is None:
         return 0
     config = copy.copy(config)
@@ -33,17 +72,3 @@ def lookahead_by_flags(flags: Namespace, config: VllmConfig) -> int:
     if at_least(0, 34):
         return config._resolve_num_hash_lookahead_tokens()
     return config.num_hash_lookahead_tokens
-
-
-def hashing_of_engine(flags: Namespace, config: VllmConfig) -> BlockHashing:
-    """`config` is that of an engine that has started, and written its block sizes into it."""
-    cache = config.cache_config
-    size = cache.block_size * flags.decode_context_parallel_size
-    if config.model_config.is_hybrid:
-        size = gcd(size, cache.mamba_block_size or size)
-    return BlockHashing(
-        cache.prefix_match_unit or size,
-        cache.prefix_caching_hash_algo,
-        config.num_hash_lookahead_tokens,
-        flags.enable_tower_connector_lora,
-    )

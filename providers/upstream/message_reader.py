@@ -10,6 +10,7 @@ from vllm.renderers.hf import HfRenderer
 
 from ...core.requests import Json
 from .conversation import Conversation
+from .refusals import blaming_the_request
 
 MediaItem = tuple[Any, str | None]
 """An image, a sound or a video, and its uuid."""
@@ -34,7 +35,8 @@ class MessageReader:
         interleave = self._format == "string" and bool(config and config.interleave_mm_strings)
         by_modality = tracker._items_by_modality
         before = {modality: len(items) for modality, items in by_modality.items()}
-        turns = parse_chat_message_content(message, tracker, self._format, interleave)
+        options = self._params.mm_processor_kwargs  # They may ask for a clip's sound too.
+        turns = parse_chat_message_content(message, tracker, self._format, interleave, options)
         _postprocess_messages(turns)
         added = [
             item
@@ -75,8 +77,9 @@ class MessageReader:
             self._tracker = MultiModalItemTracker(renderer.model_config, options)
             if renderer.mm_processor:
                 self._tracker.mm_processor = renderer.mm_processor  # Or it would build another.
-        for item in self._images:
-            self._tracker.add("image", item)
-        self._tracker.decoded_budget.charge(self._decoded_bytes)
+        with blaming_the_request():
+            for item in self._images:
+                self._tracker.add("image", item)
+            self._tracker.decoded_budget.charge(self._decoded_bytes)
         self._images, self._decoded_bytes = [], 0
         return self._tracker

@@ -16,6 +16,7 @@ from ...core.json_text import SURROGATE_MESSAGE
 from ...core.requests import Json
 
 _MOST_ERRORS = 10_000  # Each takes a kilobyte to read.
+_MOST_COMPARED_ERRORS = 1000  # One wrong item of a Responses body gives 300.
 _REASONS = {404: Reason.MODEL_NOT_FOUND, 422: Reason.MEDIA_FETCH_FAILED}
 
 
@@ -122,19 +123,36 @@ def _from_reply(reply: ErrorResponse) -> RequestError:
 
 
 def _likeliest(error: ValidationError) -> tuple[str, str]:
-    """pydantic reports a failure for each member of a union. Pick the member that fits best."""
-    problems = error.errors(include_input=False, include_url=False)[:100]
-    wrong_member = [
-        problem["loc"][:-1]
+    """A field and its fault. pydantic reports a failure for each member of a union."""
+    problems = (
+        [
+            problem
+            for problem in error.errors(include_url=False)[:_MOST_COMPARED_ERRORS]
+            if problem["type"] != "is_instance_of"  # No JSON is an instance of a Python class.
+        ]
+        or error.errors()[:1]
+    )
+    wrong_tags = [
+        problem
         for problem in problems
         if problem["type"] == "literal_error" and problem["loc"][-1:] in (("role",), ("type",))
     ]
-    fitting = [
-        problem
-        for problem in problems
-        if problem["type"] != "is_instance_of"  # No JSON is an instance of a Python class.
-        and not any(problem["loc"][: len(member)] == member for member in wrong_member)
-    ]
-    best = (fitting or problems)[0]
-    path = [part for part in best["loc"] if not str(part)[:1].isupper()]  # Drops class names.
-    return clean_loc_for_param(tuple(path)), best["msg"]
+    wrong_members = {problem["loc"][:-1] for problem in wrong_tags}
+
+    def is_in_a_wrong_member(place: tuple[Any, ...]) -> bool:
+        return any(place[:end] in wrong_members for end in range(len(place) + 1))
+
+    fitting = [problem for problem in problems if not is_in_a_wrong_member(problem["loc"])]
+    unknown = [tag for tag in wrong_tags if not is_in_a_wrong_member(tag["loc"][:-2])]
+    # The member that got furthest fits best: a list of blocks is no failed attempt at a string.
+    best = max(fitting + unknown or problems, key=lambda problem: _field_of(problem).count("."))
+    field, message = _field_of(best), best["msg"]
+    if best in unknown:
+        is_alone = sum(_field_of(tag) == field for tag in unknown) == 1
+        message = f"vLLM does not take {best['input']!r:.80} here" + f". {message}" * is_alone
+    return field, message
+
+
+def _field_of(problem: Any) -> str:
+    path = [part for part in problem["loc"] if not str(part)[:1].isupper()]  # Drops class names.
+    return clean_loc_for_param(tuple(path))

@@ -48,11 +48,11 @@ def stock_engine(model, *flags):
     return Process(command, port, env | CPU_ENGINE_ENVIRONMENT | ONE_THREAD)
 
 
-def make_adapter(folder, language_model="model"):
+def make_adapter(folder, language_model="model", seed=0, base_model=None):
     folder.mkdir()
     layer, noise = (
         f"base_model.model.{language_model}.layers.0.self_attn.o_proj",
-        np.random.default_rng(0),
+        np.random.default_rng(seed),
     )
     shapes = {"A": (8, 576), "B": (576, 8)}
     weights = {
@@ -61,6 +61,7 @@ def make_adapter(folder, language_model="model"):
     }
     save_file(weights, folder / "adapter_model.safetensors")
     config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
+    config |= {"peft_type": "LORA", "base_model_name_or_path": base_model}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return str(folder)
 

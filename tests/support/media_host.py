@@ -8,17 +8,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 class MediaHost(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
         self.files, self.hits = [], []
         self.release = threading.Event()
         """Ends every delay."""
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
-    def url(self, data, *, status=200, delay=0, headers=None, host="127.0.0.1"):
+    def url(self, data, *, status=200, delay=0, headers=None, host=None):
         headers = {"Content-Length": len(data)} if headers is None else headers
         self.files.append((data, status, delay, headers))
-        return f"http://{host}:{self.server_port}/{len(self.files) - 1}"
+        return f"http://{host or self.server_address[0]}:{self.server_port}/{len(self.files) - 1}"
 
     def redirect(self, target):
         return self.url(b"", status=302, headers={"Location": target})

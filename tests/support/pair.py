@@ -29,6 +29,7 @@ HERMES = _parser("hermes")
 MEDIA = ("--trust-request-mm-kwargs", "--max-model-len", "65536")
 MISTRAL = ("--tokenizer-mode", "mistral", *_parser("mistral"))
 NO_VIDEO = ("--limit-mm-per-prompt.video", "0")  # Stock vLLM warms up on the longest one.
+SHORT_CLIPS = {"count": 4, "num_frames": 4, "width": 64, "height": 64}
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 ON_GREY = ("--media-io-kwargs", '{"image": {"rgba_background_color": [9, 9, 9]}}')
@@ -94,6 +95,12 @@ SETUPS = {
     "internvl-hf": ("internvl-hf", (*MEDIA, *NO_VIDEO), ()),
     "uuids": ("qwen3-vl", (*MEDIA, *NO_VIDEO, *ON_GREY), ("--workers", "2")),
     "uuids-on-stock": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ("--workers", "2", "--no-fast-paths")),
+    "omni": (
+        "qwen2.5-omni",
+        (*MEDIA, "--limit-mm-per-prompt", json.dumps({"video": SHORT_CLIPS, "audio": 4})),
+        ("--workers", "2", *LOOPBACK),
+    ),
+    "kimi": ("kimi-k2.5", MEDIA, ()),
     "llava-next": ("llava-next", MEDIA, ()),
     "pixtral": ("pixtral", (*MISTRAL, "--config-format", "mistral"), LOOPBACK),
     "no-fast-paths": (folders.SMOLVLM, (), ("--no-fast-paths",)),
@@ -104,7 +111,7 @@ _NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "int
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
 _OLDER = ("qwen2-vl", "llava", "llava-next", "gemma3", "pixtral")
 _MORE_TEXT_MODELS = ("qwen3.6", "glm5", "llama3.1", "deepseek-v4", "gpt-oss", "awkward")
-_MORE_FAMILIES = (*_MORE_TEXT_MODELS, "qwen3-vl", "uuids-on-stock", *_OLDER, *_NEWER)
+_MORE_FAMILIES = (*_MORE_TEXT_MODELS, "qwen3-vl", "uuids-on-stock", "kimi", *_OLDER, *_NEWER)
 """`make test` leaves these to `make test-families`."""
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
 ROUTES = {

@@ -53,7 +53,7 @@ def wait_for(condition, seconds=30, what="the condition"):
     return value
 
 
-def http_call(port, path, body=None, headers=None, context=None):
+def http_call(port, path, body=None, headers=None, context=None, method=None):
     """The status, the body and the headers. A body that is not bytes is sent as JSON."""
     if body is not None and not isinstance(body, bytes):
         body = json.dumps(body).encode()
@@ -63,7 +63,7 @@ def http_call(port, path, body=None, headers=None, context=None):
         connection = http.client.HTTPConnection("127.0.0.1", port, timeout=120)
     try:
         headers = {"Content-Type": "application/json"} | (headers or {})
-        connection.request("GET" if body is None else "POST", path, body, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
         reply = connection.getresponse()
         return reply.status, reply.read(), reply.headers
     finally:
@@ -179,6 +179,12 @@ class Sidecar(Process):
     def workers(self):
         (parent,) = psutil.Process(self.popen.pid).children()
         return [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+
+    def replace_the_workers(self):
+        old = self.workers()
+        for worker in old:
+            worker.kill()
+        wait_for(lambda: len(set(self.workers()) - set(old)) == len(old))
 
     def stop(self):
         self.client.close()

@@ -64,7 +64,8 @@ def _fill_inspection_cache(model):
         "PixtralForConditionalGeneration",
     ]
     for name in json.loads(config.read_text())["architectures"] if config.exists() else names:
-        entry = ModelRegistry.models[name]
+        if not (entry := ModelRegistry.models.get(name)):  # vLLM knows it by another name.
+            continue
         info = _ModelInfo.from_model_cls(entry.load_model_cls())
         if at_least(0, 34):
             module_hash = entry._get_module_hash()

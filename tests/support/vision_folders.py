@@ -14,6 +14,12 @@ _PARTS = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _TEXTS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+_OMNI_BRACKETS = [(kind, end) for kind in ("vision", "audio") for end in ("bos", "eos")]
+_OMNI_TEMPLATE = _PARTS.replace(
+    "IMAGE",
+    "'<|audio_bos|><|AUDIO|><|audio_eos|>' if part.type == 'audio' "
+    "else '<|vision_bos|><|' + part.type | upper + '|><|vision_eos|>'",
+)
 _INTERNVL_MARKS = {"start_image_token": "<img>", "end_image_token": "</img>"}
 _INTERNVL_MARKS |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
 _INTERNVL_CONFIG = """
@@ -183,3 +189,49 @@ def write_internvl(path: Path, text):
         "max_dynamic_patch": 12,
     }
     (path / "config.json").write_text(json.dumps(config))
+
+
+def qwen2_5_omni(text):
+    """It takes images, clips and sounds, and a clip together with its sound."""
+    import transformers
+
+    marks = {"image": "<|IMAGE|>", "video": "<|VIDEO|>", "audio": "<|AUDIO|>"}
+    marks |= {f"{kind}_{end}": f"<|{kind}_{end}|>" for kind, end in _OMNI_BRACKETS}
+    tokenizer = qwen(_OMNI_TEMPLATE, 2, marks.values(), SMALL)
+    tokenizer._set_model_specific_special_tokens({f"{k}_token": v for k, v in marks.items()})
+    rope = {"rope_type": "default", "mrope_section": [16, 24, 24], "rope_theta": 1e6}
+    ids = {f"{kind}_token_index": marks[kind] for kind in ("image", "video", "audio")}
+    ids |= {f"{kind}_start_token_id": marks[f"{kind}_bos"] for kind in ("audio", "vision")}
+    ids |= {f"{kind}_end_token_id": marks[f"{kind}_eos"] for kind in ("audio", "vision")}
+    thinker = {"text_config": text | {"rope_parameters": rope}, **_ids(tokenizer, **ids)}
+    processor = transformers.Qwen2_5OmniProcessor(
+        transformers.Qwen2VLImageProcessor(),
+        transformers.Qwen2VLVideoProcessor(),
+        transformers.WhisperFeatureExtractor(feature_size=128),
+        tokenizer,
+        tokenizer.chat_template,
+    )
+    return "Qwen2_5OmniModel", transformers.Qwen2_5OmniConfig(thinker_config=thinker), processor
+
+
+def write_kimi(path: Path, text):
+    """Kimi K2.5, whose images vLLM calls "vision_chunk". vLLM brings the image processor."""
+    import transformers
+
+    marks = [f"<|media_{name}|>" for name in ("begin", "content", "pad", "end")]
+    tokenizer = qwen(_with_parts("".join(marks)), 2, marks, SMALL)
+    config = transformers.Kimi_K25Config(
+        text_config=text | {"model_type": "deepseek_v3"},
+        use_unified_vision_chunk=True,
+        architectures=["KimiK25ForConditionalGeneration"],
+        dtype="bfloat16",
+        **_ids(tokenizer, image_token_id="<|media_pad|>"),
+    )
+    for part in (config, tokenizer):
+        part.save_pretrained(path)
+    sizes = {"patch_size": 14, "merge_kernel_size": 2, "temporal_merge_kernel_size": 4}
+    limits = {"in_patch_limit": 4096, "patch_limit_on_one_side": 512, "fixed_output_tokens": None}
+    limits |= {"in_patch_limit_each_frame": 1024, "in_patch_limit_video": None}
+    colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    settings = {"media_proc_cfg": sizes | limits | colours}
+    (path / "preprocessor_config.json").write_text(json.dumps(settings))

@@ -26,7 +26,7 @@ from tokenside.v1 import prompt_pb2 as tokenside_dot_v1_dot_prompt__pb2
 from tokenside.v1 import render_pb2 as tokenside_dot_v1_dot_render__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenside/v1/generation.proto\x12\x0ctokenside.v1\x1a\x19tokenside/v1/prompt.proto\x1a\x19tokenside/v1/render.proto\"\xb6\x01\n\x0fGenerateRequest\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.tokenside.v1.Sampling\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12(\n\x08\x63hunking\x18\x04 \x01(\x0b\x32\x16.tokenside.v1.Chunking\x12\r\n\x05whole\x18\x05 \x01(\x08\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x39\n\nlogit_bias\x18\r \x03(\x0b\x32%.tokenside.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\n\x88\x01\x01\x12\x39\n\x11structured_output\x18\x0f \x01(\x0b\x32\x1e.tokenside.v1.StructuredOutput\x12\x11\n\x04lora\x18\x10 \x01(\tH\x0b\x88\x01\x01\x12\x15\n\x08priority\x18\x11 \x01(\x05H\x0c\x88\x01\x01\x12\x17\n\ncache_salt\x18\x12 \x01(\tH\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\r\n\x0b_max_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x07\n\x05_loraB\x0b\n\t_priorityB\r\n\x0b_cache_salt\"l\n\x10StructuredOutput\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x42\x06\n\x04\x66orm\"B\n\x08\x43hunking\x12\x12\n\nmin_tokens\x18\x01 \x01(\r\x12\x0e\n\x06\x66\x61\x63tor\x18\x02 \x01(\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\"\x96\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x14.tokenside.v1.Choice\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenside.v1.Usage\x12#\n\x1btime_to_first_token_seconds\x18\x04 \x01(\x01\"\xe4\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x07\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x14\n\x07\x63ontent\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x11\n\treasoning\x18\x05 \x01(\t\x12/\n\ntool_calls\x18\x06 \x03(\x0b\x32\x1b.tokenside.v1.ToolCallDelta\x12\x15\n\rfinish_reason\x18\x07 \x01(\t\x12-\n\x08logprobs\x18\x08 \x03(\x0b\x32\x1b.tokenside.v1.TokenLogprobsB\n\n\x08_content\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"6\n\rTokenLogprobs\x12%\n\x06tokens\x18\x01 \x03(\x0b\x32\x15.tokenside.v1.Logprob\":\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x07\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xcc\x01\n\x0eRespondRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tbody_json\x18\x02 \x01(\x0c\x12-\n\x07prompts\x18\x03 \x03(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).tokenside.v1.RespondRequest.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9a\x01\n\x0fRespondResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.tokenside.v1.RespondResponse.HeadersEntry\x12\x0c\n\x04last\x18\x03 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"&\n$GenerationServiceGetModelInfoRequest\"\x8e\x01\n%GenerationServiceGetModelInfoResponse\x12\x31\n\x05model\x18\x01 \x01(\x0b\x32\".tokenside.v1.GetModelInfoResponse\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06loaded\x18\x03 \x01(\x08\x12\x12\n\nopen_calls\x18\x04 \x01(\r2\xe5\x02\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.tokenside.v1.GenerateRequest\x1a\x1e.tokenside.v1.GenerateResponse0\x01\x12H\n\x07Respond\x12\x1c.tokenside.v1.RespondRequest\x1a\x1d.tokenside.v1.RespondResponse0\x01\x12@\n\x05\x41\x62ort\x12\x1a.tokenside.v1.AbortRequest\x1a\x1b.tokenside.v1.AbortResponse\x12w\n\x0cGetModelInfo\x12\x32.tokenside.v1.GenerationServiceGetModelInfoRequest\x1a\x33.tokenside.v1.GenerationServiceGetModelInfoResponseB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenside/v1/generation.proto\x12\x0ctokenside.v1\x1a\x19tokenside/v1/prompt.proto\x1a\x19tokenside/v1/render.proto\"\xb6\x01\n\x0fGenerateRequest\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\x12(\n\x08sampling\x18\x02 \x01(\x0b\x32\x16.tokenside.v1.Sampling\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12(\n\x08\x63hunking\x18\x04 \x01(\x0b\x32\x16.tokenside.v1.Chunking\x12\r\n\x05whole\x18\x05 \x01(\x08\"\xe4\x05\n\x08Sampling\x12\x18\n\x0btemperature\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05min_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\rH\x04\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\rH\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x08 \x03(\t\x12\x16\n\x0estop_token_ids\x18\t \x03(\r\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x39\n\nlogit_bias\x18\r \x03(\x0b\x32%.tokenside.v1.Sampling.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x0e \x01(\rH\n\x88\x01\x01\x12\x39\n\x11structured_output\x18\x0f \x01(\x0b\x32\x1e.tokenside.v1.StructuredOutput\x12\x11\n\x04lora\x18\x10 \x01(\tH\x0b\x88\x01\x01\x12\x15\n\x08priority\x18\x11 \x01(\x05H\x0c\x88\x01\x01\x12\x17\n\ncache_salt\x18\x12 \x01(\tH\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\r\n\x0b_max_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x07\n\x05_loraB\x0b\n\t_priorityB\r\n\x0b_cache_salt\"l\n\x10StructuredOutput\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x15\n\x0bjson_object\x18\x02 \x01(\x08H\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x04 \x01(\tH\x00\x42\x06\n\x04\x66orm\"B\n\x08\x43hunking\x12\x12\n\nmin_tokens\x18\x01 \x01(\r\x12\x0e\n\x06\x66\x61\x63tor\x18\x02 \x01(\x01\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\"\xd8\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12%\n\x07\x63hoices\x18\x02 \x03(\x0b\x32\x14.tokenside.v1.Choice\x12\"\n\x05usage\x18\x03 \x01(\x0b\x32\x13.tokenside.v1.Usage\x12#\n\x1btime_to_first_token_seconds\x18\x04 \x01(\x01\x12\x1f\n\x17kv_transfer_params_json\x18\x05 \x01(\t\x12\x1f\n\x17\x65\x63_transfer_params_json\x18\x06 \x01(\t\"\xe4\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x07\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x14\n\x07\x63ontent\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x11\n\treasoning\x18\x05 \x01(\t\x12/\n\ntool_calls\x18\x06 \x03(\x0b\x32\x1b.tokenside.v1.ToolCallDelta\x12\x15\n\rfinish_reason\x18\x07 \x01(\t\x12-\n\x08logprobs\x18\x08 \x03(\x0b\x32\x1b.tokenside.v1.TokenLogprobsB\n\n\x08_content\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"6\n\rTokenLogprobs\x12%\n\x06tokens\x18\x01 \x03(\x0b\x32\x15.tokenside.v1.Logprob\":\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x07\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xcc\x01\n\x0eRespondRequest\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x11\n\tbody_json\x18\x02 \x01(\x0c\x12-\n\x07prompts\x18\x03 \x03(\x0b\x32\x1c.tokenside.v1.RenderedPrompt\x12:\n\x07headers\x18\x04 \x03(\x0b\x32).tokenside.v1.RespondRequest.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9a\x01\n\x0fRespondResponse\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\x12;\n\x07headers\x18\x02 \x03(\x0b\x32*.tokenside.v1.RespondResponse.HeadersEntry\x12\x0c\n\x04last\x18\x03 \x01(\x08\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9d\x01\n\x15ReleasePrefillRequest\x12\x11\n\tbody_json\x18\x01 \x01(\x0c\x12\x41\n\x07headers\x18\x02 \x03(\x0b\x32\x30.tokenside.v1.ReleasePrefillRequest.HeadersEntry\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x18\n\x16ReleasePrefillResponse\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x0f\n\rAbortResponse\"&\n$GenerationServiceGetModelInfoRequest\"\x8e\x01\n%GenerationServiceGetModelInfoResponse\x12\x31\n\x05model\x18\x01 \x01(\x0b\x32\".tokenside.v1.GetModelInfoResponse\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06loaded\x18\x03 \x01(\x08\x12\x12\n\nopen_calls\x18\x04 \x01(\r2\xc2\x03\n\x11GenerationService\x12K\n\x08Generate\x12\x1d.tokenside.v1.GenerateRequest\x1a\x1e.tokenside.v1.GenerateResponse0\x01\x12H\n\x07Respond\x12\x1c.tokenside.v1.RespondRequest\x1a\x1d.tokenside.v1.RespondResponse0\x01\x12@\n\x05\x41\x62ort\x12\x1a.tokenside.v1.AbortRequest\x1a\x1b.tokenside.v1.AbortResponse\x12[\n\x0eReleasePrefill\x12#.tokenside.v1.ReleasePrefillRequest\x1a$.tokenside.v1.ReleasePrefillResponse\x12w\n\x0cGetModelInfo\x12\x32.tokenside.v1.GenerationServiceGetModelInfoRequest\x1a\x33.tokenside.v1.GenerationServiceGetModelInfoResponseB.\n\x10\x64\x65v.tokenside.v1P\x01Z\x18tokenside/v1;tokensidev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,6 +40,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESPONDREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_RESPONDRESPONSE_HEADERSENTRY']._loaded_options = None
   _globals['_RESPONDRESPONSE_HEADERSENTRY']._serialized_options = b'8\001'
+  _globals['_RELEASEPREFILLREQUEST_HEADERSENTRY']._loaded_options = None
+  _globals['_RELEASEPREFILLREQUEST_HEADERSENTRY']._serialized_options = b'8\001'
   _globals['_GENERATEREQUEST']._serialized_start=102
   _globals['_GENERATEREQUEST']._serialized_end=284
   _globals['_SAMPLING']._serialized_start=287
@@ -51,33 +53,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHUNKING']._serialized_start=1139
   _globals['_CHUNKING']._serialized_end=1205
   _globals['_GENERATERESPONSE']._serialized_start=1208
-  _globals['_GENERATERESPONSE']._serialized_end=1358
-  _globals['_CHOICE']._serialized_start=1361
-  _globals['_CHOICE']._serialized_end=1589
-  _globals['_TOOLCALLDELTA']._serialized_start=1591
-  _globals['_TOOLCALLDELTA']._serialized_end=1666
-  _globals['_TOKENLOGPROBS']._serialized_start=1668
-  _globals['_TOKENLOGPROBS']._serialized_end=1722
-  _globals['_LOGPROB']._serialized_start=1724
-  _globals['_LOGPROB']._serialized_end=1782
-  _globals['_USAGE']._serialized_start=1784
-  _globals['_USAGE']._serialized_end=1864
-  _globals['_RESPONDREQUEST']._serialized_start=1867
-  _globals['_RESPONDREQUEST']._serialized_end=2071
-  _globals['_RESPONDREQUEST_HEADERSENTRY']._serialized_start=2025
-  _globals['_RESPONDREQUEST_HEADERSENTRY']._serialized_end=2071
-  _globals['_RESPONDRESPONSE']._serialized_start=2074
-  _globals['_RESPONDRESPONSE']._serialized_end=2228
-  _globals['_RESPONDRESPONSE_HEADERSENTRY']._serialized_start=2025
-  _globals['_RESPONDRESPONSE_HEADERSENTRY']._serialized_end=2071
-  _globals['_ABORTREQUEST']._serialized_start=2230
-  _globals['_ABORTREQUEST']._serialized_end=2264
-  _globals['_ABORTRESPONSE']._serialized_start=2266
-  _globals['_ABORTRESPONSE']._serialized_end=2281
-  _globals['_GENERATIONSERVICEGETMODELINFOREQUEST']._serialized_start=2283
-  _globals['_GENERATIONSERVICEGETMODELINFOREQUEST']._serialized_end=2321
-  _globals['_GENERATIONSERVICEGETMODELINFORESPONSE']._serialized_start=2324
-  _globals['_GENERATIONSERVICEGETMODELINFORESPONSE']._serialized_end=2466
-  _globals['_GENERATIONSERVICE']._serialized_start=2469
-  _globals['_GENERATIONSERVICE']._serialized_end=2826
+  _globals['_GENERATERESPONSE']._serialized_end=1424
+  _globals['_CHOICE']._serialized_start=1427
+  _globals['_CHOICE']._serialized_end=1655
+  _globals['_TOOLCALLDELTA']._serialized_start=1657
+  _globals['_TOOLCALLDELTA']._serialized_end=1732
+  _globals['_TOKENLOGPROBS']._serialized_start=1734
+  _globals['_TOKENLOGPROBS']._serialized_end=1788
+  _globals['_LOGPROB']._serialized_start=1790
+  _globals['_LOGPROB']._serialized_end=1848
+  _globals['_USAGE']._serialized_start=1850
+  _globals['_USAGE']._serialized_end=1930
+  _globals['_RESPONDREQUEST']._serialized_start=1933
+  _globals['_RESPONDREQUEST']._serialized_end=2137
+  _globals['_RESPONDREQUEST_HEADERSENTRY']._serialized_start=2091
+  _globals['_RESPONDREQUEST_HEADERSENTRY']._serialized_end=2137
+  _globals['_RESPONDRESPONSE']._serialized_start=2140
+  _globals['_RESPONDRESPONSE']._serialized_end=2294
+  _globals['_RESPONDRESPONSE_HEADERSENTRY']._serialized_start=2091
+  _globals['_RESPONDRESPONSE_HEADERSENTRY']._serialized_end=2137
+  _globals['_RELEASEPREFILLREQUEST']._serialized_start=2297
+  _globals['_RELEASEPREFILLREQUEST']._serialized_end=2454
+  _globals['_RELEASEPREFILLREQUEST_HEADERSENTRY']._serialized_start=2091
+  _globals['_RELEASEPREFILLREQUEST_HEADERSENTRY']._serialized_end=2137
+  _globals['_RELEASEPREFILLRESPONSE']._serialized_start=2456
+  _globals['_RELEASEPREFILLRESPONSE']._serialized_end=2480
+  _globals['_ABORTREQUEST']._serialized_start=2482
+  _globals['_ABORTREQUEST']._serialized_end=2516
+  _globals['_ABORTRESPONSE']._serialized_start=2518
+  _globals['_ABORTRESPONSE']._serialized_end=2533
+  _globals['_GENERATIONSERVICEGETMODELINFOREQUEST']._serialized_start=2535
+  _globals['_GENERATIONSERVICEGETMODELINFOREQUEST']._serialized_end=2573
+  _globals['_GENERATIONSERVICEGETMODELINFORESPONSE']._serialized_start=2576
+  _globals['_GENERATIONSERVICEGETMODELINFORESPONSE']._serialized_end=2718
+  _globals['_GENERATIONSERVICE']._serialized_start=2721
+  _globals['_GENERATIONSERVICE']._serialized_end=3171
 # @@protoc_insertion_point(module_scope)

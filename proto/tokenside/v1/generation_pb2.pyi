@@ -319,10 +319,18 @@ class GenerateResponse(_message.Message):
     CHOICES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     TIME_TO_FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
+    EC_TRANSFER_PARAMS_JSON_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The name by which `Abort` finds this call."""
     time_to_first_token_seconds: _builtins.float
     """From the call's arrival to the engine's first token. Set in the last reply."""
+    kv_transfer_params_json: _builtins.str
+    """The `kv_transfer_params` that the engine's KV connector gives, such as those for the engine that
+    is to decode. Set in the last reply, if there are any.
+    """
+    ec_transfer_params_json: _builtins.str
+    """Likewise, the `ec_transfer_params` of its encoder-cache connector."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """What is new, for each choice that has anything new."""
@@ -338,10 +346,12 @@ class GenerateResponse(_message.Message):
         choices: _abc.Iterable[Global___Choice] | None = ...,
         usage: Global___Usage | None = ...,
         time_to_first_token_seconds: _builtins.float = ...,
+        kv_transfer_params_json: _builtins.str = ...,
+        ec_transfer_params_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "request_id", b"request_id", "time_to_first_token_seconds", b"time_to_first_token_seconds", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices", "ec_transfer_params_json", b"ec_transfer_params_json", "kv_transfer_params_json", b"kv_transfer_params_json", "request_id", b"request_id", "time_to_first_token_seconds", b"time_to_first_token_seconds", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -636,6 +646,71 @@ class RespondResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RespondResponse: _TypeAlias = RespondResponse  # noqa: Y015
+
+@_typing.final
+class ReleasePrefillRequest(_message.Message):
+    """The request of `ReleasePrefill`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HeadersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BODY_JSON_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    body_json: _builtins.bytes
+    """The client's body, or any JSON object with its `kv_transfer_params`."""
+    @_builtins.property
+    def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As for `Respond`. Only `x-data-parallel-rank` is read."""
+
+    def __init__(
+        self,
+        *,
+        body_json: _builtins.bytes = ...,
+        headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body_json", b"body_json", "headers", b"headers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleasePrefillRequest: _TypeAlias = ReleasePrefillRequest  # noqa: Y015
+
+@_typing.final
+class ReleasePrefillResponse(_message.Message):
+    """The reply of `ReleasePrefill`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleasePrefillResponse: _TypeAlias = ReleasePrefillResponse  # noqa: Y015
 
 @_typing.final
 class AbortRequest(_message.Message):

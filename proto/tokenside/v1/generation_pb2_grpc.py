@@ -51,6 +51,11 @@ class GenerationServiceStub:
                 request_serializer=tokenside_dot_v1_dot_generation__pb2.AbortRequest.SerializeToString,
                 response_deserializer=tokenside_dot_v1_dot_generation__pb2.AbortResponse.FromString,
                 _registered_method=True)
+        self.ReleasePrefill = channel.unary_unary(
+                '/tokenside.v1.GenerationService/ReleasePrefill',
+                request_serializer=tokenside_dot_v1_dot_generation__pb2.ReleasePrefillRequest.SerializeToString,
+                response_deserializer=tokenside_dot_v1_dot_generation__pb2.ReleasePrefillResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/tokenside.v1.GenerationService/GetModelInfo',
                 request_serializer=tokenside_dot_v1_dot_generation__pb2.GenerationServiceGetModelInfoRequest.SerializeToString,
@@ -86,6 +91,15 @@ class GenerationServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReleasePrefill(self, request, context):
+        """Frees the blocks that another engine holds for a request with `do_remote_prefill`, which will
+        not be sent here, as when the sidecar has refused it. `Generate` and `Respond` do this
+        themselves for the requests that they refuse.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModelInfo(self, request, context):
         """Describes the model and the engine's state.
         """
@@ -110,6 +124,11 @@ def add_GenerationServiceServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=tokenside_dot_v1_dot_generation__pb2.AbortRequest.FromString,
                     response_serializer=tokenside_dot_v1_dot_generation__pb2.AbortResponse.SerializeToString,
+            ),
+            'ReleasePrefill': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleasePrefill,
+                    request_deserializer=tokenside_dot_v1_dot_generation__pb2.ReleasePrefillRequest.FromString,
+                    response_serializer=tokenside_dot_v1_dot_generation__pb2.ReleasePrefillResponse.SerializeToString,
             ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
@@ -200,6 +219,33 @@ class GenerationService:
             '/tokenside.v1.GenerationService/Abort',
             tokenside_dot_v1_dot_generation__pb2.AbortRequest.SerializeToString,
             tokenside_dot_v1_dot_generation__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleasePrefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenside.v1.GenerationService/ReleasePrefill',
+            tokenside_dot_v1_dot_generation__pb2.ReleasePrefillRequest.SerializeToString,
+            tokenside_dot_v1_dot_generation__pb2.ReleasePrefillResponse.FromString,
             options,
             channel_credentials,
             insecure,

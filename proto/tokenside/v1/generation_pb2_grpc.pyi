@@ -45,6 +45,11 @@ class GenerationServiceStub:
     """Ends a running `Generate` call from outside. Its choices finish with "abort".
     Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
     """
+    ReleasePrefill: _grpc.UnaryUnaryMultiCallable[_generation_pb2.ReleasePrefillRequest, _generation_pb2.ReleasePrefillResponse]
+    """Frees the blocks that another engine holds for a request with `do_remote_prefill`, which will
+    not be sent here, as when the sidecar has refused it. `Generate` and `Respond` do this
+    themselves for the requests that they refuse.
+    """
     GetModelInfo: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GenerationServiceGetModelInfoRequest, _generation_pb2.GenerationServiceGetModelInfoResponse]
     """Describes the model and the engine's state."""
 
@@ -64,6 +69,11 @@ class GenerationServiceAsyncStub(GenerationServiceStub):
     Abort: _aio.UnaryUnaryMultiCallable[_generation_pb2.AbortRequest, _generation_pb2.AbortResponse]  # type: ignore[assignment]
     """Ends a running `Generate` call from outside. Its choices finish with "abort".
     Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
+    """
+    ReleasePrefill: _aio.UnaryUnaryMultiCallable[_generation_pb2.ReleasePrefillRequest, _generation_pb2.ReleasePrefillResponse]  # type: ignore[assignment]
+    """Frees the blocks that another engine holds for a request with `do_remote_prefill`, which will
+    not be sent here, as when the sidecar has refused it. `Generate` and `Respond` do this
+    themselves for the requests that they refuse.
     """
     GetModelInfo: _aio.UnaryUnaryMultiCallable[_generation_pb2.GenerationServiceGetModelInfoRequest, _generation_pb2.GenerationServiceGetModelInfoResponse]  # type: ignore[assignment]
     """Describes the model and the engine's state."""
@@ -99,6 +109,17 @@ class GenerationServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_generation_pb2.AbortResponse, _abc.Awaitable[_generation_pb2.AbortResponse]]:
         """Ends a running `Generate` call from outside. Its choices finish with "abort".
         Among replicas, send it to each: all but the one that has the call answer NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def ReleasePrefill(
+        self,
+        request: _generation_pb2.ReleasePrefillRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_generation_pb2.ReleasePrefillResponse, _abc.Awaitable[_generation_pb2.ReleasePrefillResponse]]:
+        """Frees the blocks that another engine holds for a request with `do_remote_prefill`, which will
+        not be sent here, as when the sidecar has refused it. `Generate` and `Respond` do this
+        themselves for the requests that they refuse.
         """
 
     @_abc_1.abstractmethod

@@ -152,7 +152,9 @@ class Feature(_message.Message):
     source: _builtins.bytes
     """The image's file, as sent or downloaded. Set by `MEDIA_PAYLOAD_SOURCE`."""
     uuid: _builtins.str
-    """The request's `uuid` for the image, which `hash` is then made from. Set beside `source`."""
+    """The request's `uuid` for the image, which `hash` is then made from. Set beside `source` or
+    `tensors`.
+    """
     @_builtins.property
     def is_embed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
         """For each token of the span, whether an embedding replaces it. Empty means all of them."""

@@ -14,12 +14,13 @@ from .....core.packed_ids import pack
 from .....core.requests import Json, Payload
 from .....core.settings import Limits
 from ....media.image_header import HeaderImageIO
-from ....media.named_images import Names
+from ....media.named_media import Names
 from ....upstream.image_families import Size, family_of
-from ....upstream.image_hashes import image_hashes
 from ....upstream.image_loader import loads_plainly
 from ....upstream.image_processor import PixellessProcessor
+from ....upstream.media_hashes import media_hashes
 from ....upstream.pixelless_image import decoded, is_pixelless, is_unjudged
+from ....upstream.refusals import blaming_the_request
 from ...memory.plain_data import exact_bytes
 from ...run import Run
 from .expansions import Expansion, Expansions
@@ -85,14 +86,14 @@ class ImageLayout:
         own = prompt | {"prompt_token_ids": list(ids[:])}
         return self._pixelless.apply(own, [one.processed for one in expansions], hashes, params)
 
-    def with_pixels(self, prompt: Json, run: Run) -> Json:
-        """The prompt as it would be without `header_reader`."""
-        media = prompt["multi_modal_data"]
+    def with_pixels(self, media: Json, run: Run) -> Json:
+        """A prompt's media as they would be without `header_reader`."""
         if type(images := media.get("image")) is not list:
-            return prompt
+            return media
         for image in filter(is_pixelless, images):
             run.media.before_decoding(prod(image.media.size))
-        return prompt | {"multi_modal_data": media | {"image": list(map(decoded, images))}}
+        with blaming_the_request():
+            return media | {"image": list(map(decoded, images))}
 
     def learn_tensor_size(self, engine_input: Json) -> None:
         """From what the processor has made. A worker's warm-up gives the first figure."""
@@ -122,13 +123,18 @@ class ImageLayout:
         """An image that comes back with its message keeps its hash."""
         images, media_options = prompt["multi_modal_data"]["image"], prompt.get("media_io_kwargs")
         uuids = (prompt.get("multi_modal_uuids") or {}).get("image") or [None] * len(images)
+
+        def hashes_of(some: list[Any], their_uuids: list[str | None]) -> list[str]:
+            by_modality = {"image": some}, {"image": their_uuids}
+            return media_hashes(self._processor, *by_modality, options, media_options)["image"]
+
         if not self.family.tested:
-            return image_hashes(self._processor, images, uuids, options, media_options)
+            return hashes_of(images, uuids)
         key = exact_bytes((options, media_options))
         hashes: list[Any] = [None if one is None else one.media.hash_for(key) for one in images]
         if new := [index for index, known in enumerate(hashes) if known is None]:
             some, their_uuids = [images[at] for at in new], [uuids[at] for at in new]
-            made = image_hashes(self._processor, some, their_uuids, options, media_options)
+            made = hashes_of(some, their_uuids)
             for index, image, image_hash in zip(new, some, made, strict=True):
                 hashes[index] = image_hash
                 if image is not None:
