@@ -1,4 +1,4 @@
-"""The soak's other clients: they stall, abandon calls, call with no key, or send costly requests."""
+"""The soak's other clients: they stall, abandon calls, have no key, or send costly requests."""
 
 import json
 import random

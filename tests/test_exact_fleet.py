@@ -212,9 +212,7 @@ def test_the_log_and_the_metrics_name_the_model(fleet):
     assert after[key] == before[key] + 1
     assert not any("made-up" in key for key in after)
     wait_for(lambda: "model=jinja" in fleet.sidecar.log[logged:])
-    assert (
-        "jinja.yaml: skipping the keys of the engine's own server: host port" in fleet.sidecar.log
-    )
+    assert "jinja.yaml: skipping the engine's own address: host port" in fleet.sidecar.log
 
 
 def test_audits_take_each_requests_own_model(fleet):

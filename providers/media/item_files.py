@@ -11,6 +11,8 @@ from ...core.requests import Json
 from ..upstream.refusals import blaming_the_request
 from .connector import File, RequestMedia
 
+_PART_TYPES = {"image": "image_url", "video": "video_url", "audio": "audio_url"}
+
 
 def digest_of(file: File) -> bytes:
     """Not for telling one tenant's file from another's: a client can make two that collide."""
@@ -53,7 +55,7 @@ def _load(
     options: Json | None,
     media: RequestMedia,
 ) -> list[Any]:
-    key, attachments, parts = f"{_kind_of_file(modality)}_url", dict[str, bytes](), []
+    key, attachments, parts = _PART_TYPES[_kind_of_file(modality)], dict[str, bytes](), []
     for file in files:
         if isinstance(file, str) or file[:5].lower() == b"data:":
             url = file if isinstance(file, str) else file.decode()

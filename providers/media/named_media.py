@@ -102,7 +102,7 @@ class NamedMedia:
         is_sound = not is_damaged(file)
         self._files.remove(item.name)
         if is_sound:
-            self._files.add(item.name, file, kept._replace(was_decoded=True))
+            self._files.add(item.name, file, FileFacts(kept.digest, kept.size, was_decoded=True))
         return is_sound
 
 
