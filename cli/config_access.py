@@ -55,12 +55,16 @@ def held_to(server: ServerSettings, file: ModelFile) -> ModelFile:
         asked = file.settings()
     except FatalError:
         return file  # Loading it will say why.
-    if "api-key" in asked and set(_as_list(asked["api-key"])).isdisjoint(server.api_key):
-        key, flags = "api-key", "--api-key with that key"
+    # Each key of the sidecar's opens every model, so the file must allow them all.
+    keys, authority = set(server.api_key), asked.get("ssl-ca-certs", server.ssl_ca_certs)
+    if "api-key" in asked and not (keys and keys <= set(_as_list(asked["api-key"]))):
+        key, flags = "api-key", "--api-key with only the file's keys"
     elif (asked.get("ssl-certfile") or asked.get("ssl-keyfile")) and not server.ssl_certfile:
         key, flags = "ssl-certfile", "--ssl-certfile"
-    elif asked.get("ssl-cert-reqs", asked.get("ssl-ca-certs")) and not server.ssl_ca_certs:
-        key, flags = "ssl-ca-certs", "--ssl-ca-certs"
+    elif asked.get("ssl-cert-reqs", authority) and not (
+        authority and authority == server.ssl_ca_certs
+    ):
+        key, flags = "ssl-ca-certs", "--ssl-ca-certs with the same path"
     else:
         return file
     why = f"{file.name} has {key}, which the sidecar would not enforce: all models share its doors"

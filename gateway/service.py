@@ -15,6 +15,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..client import AsyncGenerationClient, AsyncRenderClient, CallError
 from ..core.errors import Reason, RequestError
+from ..core.json_text import write
 from ..core.limits import past_limit
 from ..core.settings import GatewaySettings
 from ..serving.calls import Call
@@ -34,10 +35,13 @@ _HEADERS_FOR_VLLM = (
     "x-data-parallel-rank",
     "endpoint-load-metrics-format",
 )
+# The generation service gives these before it has read a call, and so cannot release its prefill.
+_MAY_NOT_HAVE_BEEN_READ = Reason.NOT_READY, Reason.OVERLOADED, Reason.BODY_TOO_LARGE
 
 
-class _WithId(msgspec.Struct):
+class _Peeked(msgspec.Struct):
     request_id: Any = None
+    kv_transfer_params: Any = None
 
 
 class Gateway:
@@ -106,7 +110,7 @@ class Gateway:
         body = await self._server.http.read_json(call, request)
         _adopt_the_bodys_id(call, body)
         onward, headers = self._server.onward_headers(call), _for_vllm(request.headers)
-        has_prefill = b'"do_remote_prefill"' in body
+        prefill = _remote_prefill_of(body)
         try:
             rendered = await self._render.call(
                 onward, lambda client: APIS[path].render(client, body, **self._options)
@@ -114,8 +118,8 @@ class Gateway:
             prompts = rendered if isinstance(rendered, list) else [rendered]
             self._check_choices(prompts)
         except (RequestError, asyncio.CancelledError):
-            if has_prefill:
-                await asyncio.shield(self._release_prefill(onward, body, headers))
+            if prefill:
+                await asyncio.shield(self._release_prefill(onward, prefill, headers))
             raise
         asked = RespondRequest(path=path, body_json=body, prompts=prompts, headers=headers)
 
@@ -124,8 +128,14 @@ class Gateway:
             return await anext(replies), replies
 
         call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
-        # The blocks of a remote prefill can be fetched only once.
-        return await self._generation.call(onward, until_first_reply, may_repeat=not has_prefill)
+        try:  # The blocks of a remote prefill can be fetched only once.
+            return await self._generation.call(
+                onward, until_first_reply, may_repeat=not prefill
+            )
+        except RequestError as error:
+            if prefill and error.reason in _MAY_NOT_HAVE_BEEN_READ:
+                await asyncio.shield(self._release_prefill(onward, prefill, headers))
+            raise
 
     async def _release_prefill(
         self, onward: Mapping[str, str], body: bytes, headers: dict[str, str]
@@ -168,7 +178,19 @@ async def _body_of(reply: RespondResponse, rest: Replies) -> bytes:
 def _adopt_the_bodys_id(call: Call, body: bytes) -> None:
     if b'"request_id"' in body:
         with suppress(ValueError, RecursionError):  # The sidecar says what is wrong with it.
-            call.adopt_id(msgspec.json.decode(body, type=_WithId).request_id)
+            call.adopt_id(msgspec.json.decode(body, type=_Peeked).request_id)
+
+
+def _remote_prefill_of(body: bytes) -> bytes | None:
+    """A body with which to release the request's remote prefill, if it has one."""
+    if b'"do_remote_prefill"' not in body:
+        return None
+    try:
+        params = msgspec.json.decode(body, type=_Peeked).kv_transfer_params
+    except (ValueError, RecursionError):  # Python's parser, which vLLM uses, takes more.
+        return body
+    has_one = isinstance(params, dict) and params.get("do_remote_prefill")
+    return write({"kv_transfer_params": params}) if has_one else None
 
 
 def _for_vllm(headers: Mapping[str, str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from ..core.settings import MIB
 
 _LARGE_BYTES = MIB
 # Large requests leave room for replies, and large replies leave room for small calls.
-_REQUESTS_SHARE, _REPLIES_SHARE = 3 / 4, 7 / 8
+REQUESTS_SHARE, _REPLIES_SHARE = 3 / 4, 7 / 8
 
 
 class Budget:
@@ -37,7 +37,7 @@ class Holding:
         others = budget.held - self.size
         large_others = budget.held_by_large - (self.size if self.size > _LARGE_BYTES else 0)
         if size > _LARGE_BYTES:
-            share = _REPLIES_SHARE if is_reply else _REQUESTS_SHARE
+            share = _REPLIES_SHARE if is_reply else REQUESTS_SHARE
             is_alone = not large_others and others <= budget.limit * (1 - _REPLIES_SHARE)
             fits = others + size <= budget.limit * share or is_alone
         else:

@@ -19,7 +19,8 @@ from .messages import parse
 from .stalls import Patience
 
 _LIMIT = BodyLimit(4096, "A health or reflection request may hold 4 KiB.")
-# A connection always gets its own calls, so that no stranger can make a server look unhealthy.
+# A connection always gets this many calls of each method, so that no stranger's open calls can make
+# a server look unhealthy. To grpcio, all the clients of a Unix socket are one connection.
 _OWN_CALLS_OF_A_CONNECTION, _SHARED_CALLS = 2, 256
 
 
@@ -34,7 +35,7 @@ class KeylessServices:
         self._calls, self._messages = calls, messages
         self._is_healthy = self._is_stopping = False
         self._changed = asyncio.Event()
-        self._calls_by_connection, self._shared_calls = Counter[str](), 0
+        self._calls_by_connection, self._shared_calls = Counter[object](), 0
 
     def handlers(self) -> dict[str, dict[str, Any]]:
         """By service and method."""
@@ -71,6 +72,7 @@ class KeylessServices:
 
     async def _watch(self, call: Call, context: Context) -> None:
         service, last_sent = await self._service_asked_about(call, context), None
+        await self._messages.read_end(call, context)
         while (status := self._health_of(service)) != last_sent or not self._is_stopping:
             if status == last_sent:
                 await self._changed.wait()
@@ -105,7 +107,7 @@ class KeylessServices:
         async def serve(_requests: object, context: Context) -> Any:
             call = self._calls.begin_keyless()
             try:
-                self._count_until_it_ends(context.peer())
+                self._count_until_it_ends((context.peer(), answer))
                 return await answer(call, context)
             except RequestError as error:
                 refusal = drop_frames(error)
@@ -113,7 +115,7 @@ class KeylessServices:
 
         return serve
 
-    def _count_until_it_ends(self, connection: str) -> None:
+    def _count_until_it_ends(self, connection: object) -> None:
         """Raises `RequestError` if there is no room for the current call."""
         open_calls = self._calls_by_connection
         if open_calls[connection] >= _OWN_CALLS_OF_A_CONNECTION:

@@ -34,6 +34,13 @@ class GrpcMessages:
         call.holding.resize(len(message))
         return await inflate(message, call.holding, limit) if looks_compressed(message) else message
 
+    async def read_end(self, call: Call, context: Context) -> None:
+        """For a call that stays open: gRPC would hold a second message for as long as it lasts."""
+        reading = context.read()
+        message = await self._calls.unless_stalled(reading, Patience.TIMEOUT, None, call.is_keyless)
+        if isinstance(message, bytes):
+            raise RequestError("The method takes one message, and the call has more.")
+
     async def write(self, context: Context, message: bytes) -> None:
         """Raises `RequestError` if the client has stopped reading."""
         writing = asyncio.create_task(context.write(message))

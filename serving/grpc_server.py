@@ -54,7 +54,9 @@ class GrpcServer:
                 await self._messages.write(context, reply)
 
             with self._messages.streaming(context):
-                await handle(call, await self._request(call, context), send)
+                request = await self._request(call, context)
+                await self._messages.read_end(call, context)
+                await handle(call, request, send)
             call.holding.resize(0)
 
         return grpc.stream_stream_rpc_method_handler(self._served(method, answer))

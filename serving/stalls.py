@@ -11,14 +11,14 @@ import msgspec
 from ..core.errors import Reason, RequestError
 from ..core.heap import release_freed_memory
 from ..core.settings import MIB
-from .budget import Budget
+from .budget import REQUESTS_SHARE, Budget
 
 # Time is counted in ticks, so that no client is blamed while the server itself is held up.
 _TICK_SECONDS = 0.05
 _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
-_MOST_GROWTH_FOR_KEYLESS_BYTES = 32 * MIB
-_TICKS_BETWEEN_TRIMS, _MOST_KEPT_BYTES = 10, 128 * MIB
+_MOST_GROWTH_FOR_KEYLESS_BYTES = 64 * MIB
+_TICKS_BETWEEN_TRIMS, _MOST_KEPT_BYTES = 10, 32 * MIB
 
 
 class Patience(Enum):
@@ -43,7 +43,9 @@ class Stalls:
     def __init__(self, budget: Budget, timeout: float) -> None:
         self._budget, self._timeout = budget, timeout
         self._open: set[Transfer] = set()
-        self._tick = self._bytes_after_trim = self._usual_bytes = 0
+        self._tick = 0
+        self._usual_bytes = 0
+        """The process's size beside the budget, when it was last trimmed or has been less since."""
 
     def begin(
         self,
@@ -65,45 +67,41 @@ class Stalls:
 
     async def watch(self) -> None:
         budget, refusals = self._budget, 0
+        self._usual_bytes = _resident_bytes()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             is_short, refusals = budget.refusals > refusals, budget.refusals
-            self._drop_stalled(is_short or budget.held > budget.limit * 3 // 4)
-            slow = [one for one in self._open if one.size is None and one.first_tick < self._tick]
-            await self._bound_arriving_messages(slow)
-            if self._tick % _TICKS_BETWEEN_TRIMS == 0:
-                self._trim_if_bloated(bool(slow))
+            self._drop_stalled(is_short or budget.held > budget.limit * REQUESTS_SHARE)
+            arriving = [one for one in self._open if one.size is None]
+            if slow := [one for one in arriving if one.first_tick < self._tick]:
+                self._bound_arriving_messages(slow)
+            elif self._tick % _TICKS_BETWEEN_TRIMS == 0:
+                self._trim_if_bloated()
             self._tick += 1
 
-    async def _bound_arriving_messages(self, arriving: list[Transfer]) -> None:
+    def _bound_arriving_messages(self, arriving: list[Transfer]) -> None:
         """gRPC does not say how much of a message has come, so the process's growth must."""
-        budget = self._budget
-        if not (arriving and self._usual_bytes):
-            self._usual_bytes = _resident_bytes() - budget.held
-            return
-        growth = _resident_bytes() - self._usual_bytes
-        keyless = [one for one in arriving if one.is_keyless]
-        if len(arriving) - len(keyless) > 1 and growth > budget.limit:
-            dropped, why, self._usual_bytes = arriving, budget.refusal(), 0
-        elif keyless and growth - budget.held > _MOST_GROWTH_FOR_KEYLESS_BYTES:
-            message = "The server is short of memory for calls that have no key. Retry later."
-            dropped, why = keyless, RequestError(message, None, Reason.OVERLOADED)
-        else:
-            return
-        for transfer in dropped:
-            self._drop(transfer, why)
-        await asyncio.sleep(_TICK_SECONDS)
-        release_freed_memory()
+        if self._arriving_past_the_limit(arriving):
+            release_freed_memory()  # The growth may be only what earlier messages have freed.
+            for transfer in self._arriving_past_the_limit(arriving):
+                why = _no_room_without_a_key() if transfer.is_keyless else self._budget.refusal()
+                self._drop(transfer, why)
 
-    def _trim_if_bloated(self, messages_are_arriving: bool) -> None:
+    def _arriving_past_the_limit(self, arriving: list[Transfer]) -> list[Transfer]:
+        growth, budget = _resident_bytes() - self._usual_bytes, self._budget
+        keyless = [one for one in arriving if one.is_keyless]
+        if len(arriving) - len(keyless) > 1 and growth > budget.limit * REQUESTS_SHARE:
+            return arriving
+        return keyless if growth - budget.held > _MOST_GROWTH_FOR_KEYLESS_BYTES else []
+
+    def _trim_if_bloated(self) -> None:
         """Each thread keeps what it has freed, so waves of stalled clients would add up."""
         beside_budget = _resident_bytes() - self._budget.held
-        if beside_budget > self._bytes_after_trim + _MOST_KEPT_BYTES:
+        if beside_budget > self._usual_bytes + _MOST_KEPT_BYTES:
             release_freed_memory()
-            if not messages_are_arriving:  # Or their memory would be kept once it is freed.
-                self._bytes_after_trim = _resident_bytes() - self._budget.held
+            self._usual_bytes = _resident_bytes() - self._budget.held
         else:
-            self._bytes_after_trim = min(self._bytes_after_trim, beside_budget)
+            self._usual_bytes = min(self._usual_bytes, beside_budget)
 
     def _drop_stalled(self, is_short_of_room: bool) -> None:
         for transfer in [one for one in self._open if one.patience is not Patience.ENDLESS]:
@@ -118,6 +116,11 @@ class Stalls:
     def _drop(self, transfer: Transfer, why: RequestError) -> None:
         self.end(transfer)
         transfer.drop(why)
+
+
+def _no_room_without_a_key() -> RequestError:
+    message = "The server is short of memory for calls that have no key. Retry later."
+    return RequestError(message, None, Reason.OVERLOADED)
 
 
 def _resident_bytes() -> int:

@@ -83,6 +83,7 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
         "hybrid": {"model": folders.model("qwen3.5"), "block-size": 16},
         "compressed": {"model": folders.model("deepseek-v4"), "block-size": 256},
         "sliding": {"block-size": 16, "hf-overrides": {"sliding_window": 512}},
+        "windows": {"block-size": 16, "hf-overrides": {"window_sizes": [512, 0]}},
         "skipping": {"block-size": 16, "kv-cache-dtype-skip-layers": ["0"]},
         "packed": {"block-size": 16, "kv-cache-dtype": "turboquant_k8v4"},
         "unit": {"model": folders.model("qwen3.5"), "block-size": 64, "prefix-match-unit": 32},
@@ -90,7 +91,7 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
     for name, settings in files.items():
         settings = {"model": folders.SMOLLM, "served-model-name": name} | settings
         (tmp_path / f"{name}.yaml").write_text(json.dumps(settings))
-    of_unknown_size = "hybrid", "compressed", "sliding", "skipping", "packed", "unread"
+    of_unknown_size = "hybrid", "compressed", "sliding", "windows", "skipping", "packed", "unread"
     seed, body = {"PYTHONHASHSEED": "7"}, chat(prose()[:1500])
 
     def expected(block_size, algorithm, lookahead_tokens):

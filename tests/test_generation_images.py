@@ -64,6 +64,15 @@ def test_two_salts_with_one_uuid_each_get_the_answer_about_their_own_image(rig, 
             rig[2].wait_for(prompt.block_hashes.low_bits)
 
 
+@pytest.mark.parametrize(("is_shared", "firsts"), [(False, [1, 1, 0, 0, 1]), (True, [0] * 5)])
+def test_no_flood_of_uuids_frees_one_for_another_image(is_shared, firsts):
+    from tokenside.providers.engine.embedding_names import EmbeddingNames
+
+    names = EmbeddingNames(is_shared, most_uuids=2)
+    sent = [("a", "red"), ("b", "blue"), ("c", "green"), ("a", "blue"), ("a", "red")]
+    assert [names.is_first_under(*one) for one in sent] == firsts
+
+
 def test_a_source_that_is_too_large_to_decode(rig):
     prompt = render(rig, ask(flat(13_000, "1", "png")), "SOURCE")
     with pytest.raises(CallError, match="--max-decoded-pixels"):

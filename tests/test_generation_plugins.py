@@ -36,7 +36,7 @@ def rig(tmp_path_factory):
     flags = f"""
         --enable-lora --lora-target-modules o_proj --max-model-len 1000 --max-loras 2
         --lora-modules declared={make_adapter(folder / "declared")} --client-timeout 1
-        --shutdown-timeout 77 --drain-timeout 0
+        --shutdown-timeout 77 --drain-timeout 0 --max-body-mb 1
     """.split()
     flags += ["--kv-transfer-config", json.dumps(connector)]
     env = ONE_THREAD | {"PYTHONPATH": str(ROOT), "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -66,13 +66,14 @@ def told(rig, name):
         ("the sidecar", {"model": "other"}),
         ("the gateway", {"n": 3000}),
         ("the service", {"return_prompt_text": True}),
+        ("the service's transport", {"user": "gzip" * 400_000}),
         ("vLLM's route", {"max_tokens": 5000}),
         ("the service's bounds", {"repetition_penalty": 1e9, "stream": True}),
         ("the engine", {"logprobs": True, "top_logprobs": 1000, "stream": True}),
     ],
 )
 def test_the_connector_is_told_once_of_a_refused_remote_prefill(rig, refuser, fields):
-    assert rig.gateway.post(PATH, prefilled(refuser, **fields))[0] in (400, 404)
+    assert rig.gateway.post(PATH, prefilled(refuser, **fields))[0] in (400, 404, 413)
     assert told(rig, refuser) == [0]
 
 

@@ -67,3 +67,23 @@ def test_open_calls_are_bounded_and_one_client_cannot_take_anothers(pair):
         for watch in watches:
             watch.cancel()
         wait_for(lambda: greedy.unary_unary(CHECK).future(b"").code() == grpc.StatusCode.OK)
+
+
+@on("smollm2")
+def test_a_watch_cannot_leave_a_second_message_with_the_server(pair):
+    with own_connection(pair) as channel:
+        watch = channel.stream_stream(WATCH)(iter([b"", bytes(4 * MIB)]), timeout=60)
+        with pytest.raises(grpc.RpcError, match="takes one message"):
+            next(watch)
+
+
+@on("smollm2")
+def test_a_flood_of_large_messages_stays_within_the_budget_and_is_freed(pair):
+    front = pair.sidecar.processes()[0]
+    idle, peak_mib = front.memory_info().rss, watch_peak(front.pid)
+    with own_connection(pair) as channel:
+        calls = [channel.unary_unary(CHECK).future(bytes(4 * MIB)) for _ in range(250)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
+    print("PEAK", peak_mib())
+    assert peak_mib() < 200
+    wait_for(lambda: front.memory_info().rss < idle + 50 * MIB, 5)

@@ -13,6 +13,9 @@ import psutil
 import pytest
 import yaml
 
+from tokenside.cli.config_access import held_to
+from tokenside.core.model_files import ModelFile
+from tokenside.core.settings import ServerSettings
 from tokenside.client import CallError
 from tokenside.core.model_files import read_folder
 
@@ -241,6 +244,21 @@ def test_a_bad_file_stops_a_start(tmp_path, files, words):
     assert words in err
     assert "Traceback" not in err
     assert ("Importing vLLM" in err) == (len(files) == 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_enforced"),
+    [
+        ("api-key: [a, b, c]", True),
+        ("api-key: b", False),
+        ("ssl-ca-certs: /ours.pem", True),
+        ("ssl-cert-reqs: 2", True),
+        ("ssl-ca-certs: /theirs.pem", False),
+    ],
+)
+def test_a_file_is_served_only_if_the_sidecar_lets_in_no_more_than_it_would(text, is_enforced):
+    server = ServerSettings(api_key=("a", "b"), ssl_certfile="/a.pem", ssl_ca_certs="/ours.pem")
+    assert (not held_to(server, ModelFile("a.yaml", text)).fault) == is_enforced
 
 
 @pytest.mark.parametrize("command", ["serve", "generate", "up"])

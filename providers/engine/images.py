@@ -42,7 +42,7 @@ class Images:
         self._renderer, self._processor, self._modality = renderer, renderer.mm_processor, modality
         self._trust_options, self._most_pixels = trust_options, most_pixels
         self._decoder = MsgpackDecoder(t=MultiModalKwargsItem)
-        self._names = EmbeddingNames()
+        self._names = EmbeddingNames(renderer.config.ec_transfer_config is not None)
         self._placeholder_ids: set[int] = set()
         samples = []
         for size in _SAMPLE_SIZES:

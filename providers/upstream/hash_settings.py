@@ -1,6 +1,7 @@
 """The settings by which an engine hashes blocks: told from its flags, or asked of its core."""
 
 import copy
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -12,7 +13,8 @@ from .version import at_least
 
 _MODELS_OF_COMMON_LAYERS = "vllm.model_executor.models."
 """A model elsewhere, such as DeepSeek V4, may bring kinds of cache of its own."""
-_SIGNS_OF_ANOTHER_CACHE = ("sliding_window", "attention_chunk_size", "index_topk")
+_SIGN_OF_ANOTHER_CACHE = re.compile(r"(?!max_window_layers).*(window|attention_chunk|index_topk)")
+"""In a key of a model's configuration. Qwen's `max_window_layers` is set with no window too."""
 _PLAIN_CACHE_TYPES = ("auto", "float16", "bfloat16", "fp8")
 
 
@@ -59,7 +61,7 @@ def _has_only_full_attention(model: ModelConfig) -> bool:
     return (
         module.startswith(_MODELS_OF_COMMON_LAYERS)
         and not (model.is_hybrid or model.is_attention_free or model.is_encoder_decoder)
-        and not any(getattr(text, name, None) for name in _SIGNS_OF_ANOTHER_CACHE)
+        and not any(value for key, value in vars(text).items() if _SIGN_OF_ANOTHER_CACHE.match(key))
         and set(getattr(text, "layer_types", None) or ()) <= {"attention", "full_attention"}
     )
 
