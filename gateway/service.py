@@ -129,9 +129,7 @@ class Gateway:
 
         call.holding.resize(0)  # From here on, the generation service's limits bound the calls.
         try:  # The blocks of a remote prefill can be fetched only once.
-            return await self._generation.call(
-                onward, until_first_reply, may_repeat=not prefill
-            )
+            return await self._generation.call(onward, until_first_reply, may_repeat=not prefill)
         except RequestError as error:
             if prefill and error.reason in _MAY_NOT_HAVE_BEEN_READ:
                 await asyncio.shield(self._release_prefill(onward, prefill, headers))

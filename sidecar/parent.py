@@ -105,8 +105,11 @@ def _run_and_exit(job: Callable[[], None]) -> NoReturn:
         os._exit(status)  # Python's own exit would spend seconds freeing vLLM.
 
 
-if __name__ == "__main__":
+def main(front_fd: int, log_fd: int) -> NoReturn:
     # The front decides when to stop: a signal to all processes must not cut its draining short.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    front_fd, log_fd = map(int, sys.argv[1:])
     _run_and_exit(Parent(socket.socket(fileno=front_fd), os.fdopen(log_fd, "w")).run)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -14,10 +14,9 @@ import pytest
 import yaml
 
 from tokenside.cli.config_access import held_to
-from tokenside.core.model_files import ModelFile
-from tokenside.core.settings import ServerSettings
 from tokenside.client import CallError
-from tokenside.core.model_files import read_folder
+from tokenside.core.model_files import ModelFile, read_folder
+from tokenside.core.settings import ServerSettings
 
 from .support import folders
 from .support.bodies import chat, prose, tool

@@ -16,7 +16,7 @@ from . import engine_hashes, folders
 from .planted_faults import Faults
 from .processes import SIDECAR, Sidecar
 from .replies import as_reply, decoded
-from .stock import Stock
+from .stock import Stock, stock_launcher
 from .typed import to_typed
 from .vocabularies import package_file
 
@@ -142,7 +142,8 @@ class Pair:
             source = Path(self.model).with_name("llava-elsewhere")
             if not source.exists():
                 source.symlink_to(self.model)
-            own, how = (*own, "--hash-model", self.model), {"env": {"HF_HUB_OFFLINE": "1"}}
+            own = (*own, "--hash-model", self.model)
+            how = {"env": {"HF_HUB_OFFLINE": "1"}, "launcher": SIDECAR}
         if name == "awkward":
             cpu = str(min(os.sched_getaffinity(0)))
             how = {"launcher": ("taskset", "-c", cpu, *SIDECAR)}
@@ -150,6 +151,7 @@ class Pair:
             self._folder = tempfile.TemporaryDirectory()
             self.faults = Faults(Path(self._folder.name))
             own, how = (*own, *self.faults.flags), {"env": self.faults.env}
+        stock_launcher()  # So that the two launchers import side by side.
         self.sidecar = Sidecar(source, *shared, *own, **how)
         self.stock = Stock(self.model, *shared, *engine_hashes.FLAGS)
         self.client = self.sidecar.client

@@ -13,12 +13,15 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from tokenside.client import RenderClient
+
+from .forking import Launcher
 
 BIN = Path(sys.executable).parent
 STOCK_ENV = {
@@ -28,6 +31,8 @@ STOCK_ENV = {
 }
 SIDECAR = shlex.split(os.environ.get("TEST_SIDECAR", "")) or [BIN / "tokenside"]
 """The command under test. The variable lets an image's own files stand in."""
+_MAY_FORK = "PYTEST_VERSION" in os.environ and "TEST_SIDECAR" not in os.environ
+"""A benchmark's sidecar must have its own memory and start time."""
 _handed_out = set()
 _PATH_SERIES = re.compile(
     r'^tokenside_fast_path(?:_fallbacks)?_total{path="(\w+)"(?:,reason="(\w+)")?} (.+)$', re.M
@@ -84,10 +89,13 @@ def tokenside(*args, stdin=b"", env=None):
 class Process:
     """A server with `GET /health` on `port`."""
 
-    def __init__(self, command, port, env=None, cwd=None):
+    def __init__(self, command, port, env=None, cwd=None, forked_by=None):
         self.port = self.probe_port = port
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.started = time.monotonic()
+        if forked_by:
+            self.popen = forked_by.fork(command, env or {}, self._log.name)
+            return
         self.popen = subprocess.Popen(
             [str(part) for part in command],
             env=os.environ | (env or {}),
@@ -158,12 +166,21 @@ class Samples(dict):
         return 0 if isinstance(key, tuple) else self[key,]
 
 
+@cache
+def sidecar_launcher():
+    return Launcher("tests.support.forked_sidecar", {})
+
+
 class Sidecar(Process):
-    def __init__(self, model, *flags, env=None, launcher=SIDECAR, cwd=None):
+    def __init__(self, model, *flags, env=None, launcher=None, cwd=None):
+        """With no `launcher` it is forked, and `env` comes too late for what imports read."""
         port, self.address = free_port(), f"127.0.0.1:{free_port()}"
         listeners = ["--grpc", self.address, "--http", f"127.0.0.1:{port}"]
-        command = [*launcher, "serve", model, *listeners, "--workers", "1", *flags]
-        super().__init__(command, port, env, cwd)
+        command = ["serve", model, *listeners, "--workers", "1", *flags]
+        if launcher or cwd or not _MAY_FORK:
+            super().__init__([*(launcher or SIDECAR), *command], port, env, cwd)
+        else:
+            super().__init__(command, port, env, forked_by=sidecar_launcher())
         self.client = RenderClient(self.address, timeout=120)
 
     def path_counts(self):

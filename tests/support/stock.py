@@ -2,55 +2,32 @@
 
 import gc
 import json
-import os
-import signal
-import subprocess
 import sys
-import tempfile
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from tokenside.providers.upstream.version import INSTALLED, at_least
 
 from .folders import ROOT
-from .processes import STOCK_ENV, Process, free_port, wait_for
+from .forking import COMMON_ARCHITECTURES, Launcher, serve_orders
+from .processes import STOCK_ENV, Process, free_port
 
 
 @cache
-def _launcher():
-    return subprocess.Popen(
-        [sys.executable, "-m", "tests.support.stock"],
-        env=os.environ
-        | STOCK_ENV
-        | {"VLLM_CACHE_ROOT": str(ROOT / ".cache" / f"vllm-{INSTALLED}")},
-        cwd=ROOT,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
+def stock_launcher():
+    cache_root = {"VLLM_CACHE_ROOT": str(ROOT / ".cache" / f"vllm-{INSTALLED}")}
+    return Launcher("tests.support.stock", STOCK_ENV | cache_root)
 
 
 class Stock(Process):
     def __init__(self, model, *flags, env=None):
-        self.port = self.probe_port = free_port()
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        argv = ["launch", "render", model, "--host", "127.0.0.1", "--port", str(self.port), *flags]
-        print(json.dumps([self._log.name, argv, env or {}]), file=_launcher().stdin, flush=True)
-        self._process = psutil.Process(int(_launcher().stdout.readline()))
-
-    def wait_ready(self, seconds=400):
-        def ready():
-            assert self._process.status() != psutil.STATUS_ZOMBIE, self.log[-4000:]
-            return self.health() == 200
-
-        wait_for(ready, seconds, "stock vLLM's readiness")
-        return self
+        port = free_port()
+        argv = ["launch", "render", model, "--host", "127.0.0.1", "--port", port, *flags]
+        super().__init__(argv, port, env, forked_by=stock_launcher())
 
     def stop(self):
-        self._process.kill()
+        self.popen.kill()
 
 
 def _fill_inspection_cache(model):
@@ -76,35 +53,19 @@ def _fill_inspection_cache(model):
         entry._save_modelinfo_to_cache(info, module_hash)
 
 
-def _serve_orders():
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+def _run(argv):
+    _fill_inspection_cache(argv[2])
+    sys.argv = ["vllm", *argv]
+    vllm.entrypoints.cli.main.main()
+
+
+if __name__ == "__main__":
     gc.disable()
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.launch
     import vllm.entrypoints.cli.main
     import vllm.entrypoints.cli.serve
 
-    children = []
-    for line in sys.stdin:
-        log, argv, env = json.loads(line)
-        if pid := os.fork():
-            children.append(pid)
-            print(pid, file=replies, flush=True)
-            continue
-        for stream in (1, 2):
-            os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-        os.environ.update(env)
-        gc.freeze()
-        gc.enable()
-        _fill_inspection_cache(argv[2])
-        sys.argv = ["vllm", *argv]
-        vllm.entrypoints.cli.main.main()
-        os._exit(0)
-    for pid in children:
-        os.kill(pid, signal.SIGKILL)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    _serve_orders()
+    for name in COMMON_ARCHITECTURES:
+        vllm.ModelRegistry.models[name].load_model_cls()
+    serve_orders(_run)

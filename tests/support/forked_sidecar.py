@@ -1,0 +1,67 @@
+"""The launcher of sidecars whose parent process has imported vLLM before it is asked for.
+
+For each order it forks the parent, and then becomes a new interpreter that runs the real command as
+the front. That front is handed the waiting parent in place of starting one. So the processes and
+their tree are those of `tokenside serve`.
+"""
+
+import gc
+import os
+import socket
+import subprocess
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
+from .forking import COMMON_ARCHITECTURES, serve_orders
+
+
+def _launch():
+    from tokenside.core.settings import Limits
+    from tokenside.providers.loading.environment import prepare_for_rendering
+
+    gc.disable()
+    environment = os.environ.copy()
+    prepare_for_rendering(Limits().max_image_pixels)
+    import_module("tokenside.sidecar.worker")
+    for name in COMMON_ARCHITECTURES:
+        import_module("vllm").ModelRegistry.models[name].load_model_cls()
+    os.environ.clear()
+    os.environ.update(environment)  # Each parent prepares it again, from its own flags.
+    serve_orders(_start)
+
+
+def _start(argv):
+    fronts_end, parents_end = socket.socketpair()
+    if parent := os.fork():
+        fronts_end.set_inheritable(True)
+        command = [sys.executable, "-m", __spec__.name, str(parent), str(fronts_end.fileno())]
+        os.execv(sys.executable, [*command, *argv])
+    fronts_end.close()
+    os.setsid()
+    if descriptors := socket.recv_fds(parents_end, 1, 4)[1]:
+        out, err, *passed = descriptors
+        os.dup2(out, 1)
+        os.dup2(err, 2)
+        import_module("tokenside.sidecar.parent").main(*passed)
+
+
+def _run_front(parent, link, *argv):
+    from tokenside.cli.main import main
+
+    class WaitingParent(subprocess.Popen):
+        def __init__(self, command, pass_fds, **options):
+            socket.send_fds(socket.socket(fileno=int(link)), [b"!"], [1, 2, *pass_fds])
+            super().__init__(command)
+
+        def _execute_child(self, *_):
+            self.pid = int(parent)
+
+    own_subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": WaitingParent})
+    import_module("tokenside.sidecar.parent_link").subprocess = own_subprocess
+    sys.argv = ["tokenside", *argv]
+    main()
+
+
+if __name__ == "__main__":
+    _run_front(*sys.argv[1:]) if sys.argv[1:] else _launch()
