@@ -13,7 +13,7 @@ import time
 from tests.support.typed import to_typed
 from tokenside.core.settings import RenderSettings
 from tokenside.providers.loading.environment import prepare_for_rendering
-from tokenside.sidecar.frames import Kind, Work
+from tokenside.sidecar.ipc.frames import Kind, Work
 from tokenside.v1 import render_pb2 as pb
 
 from .contenders import encoded, folder, python_flags
@@ -47,8 +47,8 @@ async def main(names: list[str]) -> None:
     from tokenside.providers.render.catalog import Catalog
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
-    from tokenside.sidecar.decode import copy_body
-    from tokenside.sidecar.handlers import Handlers
+    from tokenside.sidecar.worker.decode import copy_body
+    from tokenside.sidecar.worker.handlers import Handlers
 
     model, source = Model(settings, lambda _: None), Conversations()
     handlers, paths = Handlers(Catalog([model], settings.limits)), model.paths_on

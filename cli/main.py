@@ -8,9 +8,10 @@ from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
 from ..core.model_files import take_config
-from . import diff, gateway, generate, render, reuse, serve, up, verify
-from .config_access import read_config
 from .options import read_environment
+from .servers import gateway, generate, serve, up
+from .servers.config_access import read_config
+from .tools import diff, render, reuse, verify
 
 _COMMANDS = {
     "serve": serve,

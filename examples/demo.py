@@ -5,9 +5,9 @@ import io
 from PIL import Image
 from rich.console import Console
 
-from tokenside.cli.children import private_sidecar
-from tokenside.cli.show import show
-from tokenside.cli.target import Target
+from tokenside.cli.servers.children import private_sidecar
+from tokenside.cli.tools.show import show
+from tokenside.cli.tools.target import Target
 from tokenside.client import RenderClient
 from tokenside.v1.request_pb2 import Chat, ContentPart, Media, Message
 

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tokenside.client import CallError
-from tokenside.sidecar.adapter_lists import AdapterLists
+from tokenside.sidecar.front.adapter_lists import AdapterLists
 
 from .support.bodies import chat, prose
 from .support.engines import KvEvents, make_adapter, stock_engine, together

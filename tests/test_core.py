@@ -15,9 +15,9 @@ from tokenside.core.limits import check_json_values
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.sidecar.channel import Channel, shared_memory
-from tokenside.sidecar.frames import Cancel, ToWorker
-from tokenside.sidecar.guess import conversation
+from tokenside.sidecar.front.conversation_key import conversation
+from tokenside.sidecar.ipc.channel import Channel, shared_memory
+from tokenside.sidecar.ipc.frames import Cancel, ToWorker
 
 from .support.bodies import chat
 from .support.typed import to_typed

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from bench.forms import as_anthropic, as_responses, for_mistral
-from tokenside.cli.misses.stamps import stamp_between
+from tokenside.cli.tools.misses.stamps import stamp_between
 
 from .support.bodies import calls, chat, image, picture, result, text, tool, user
 from .support.misses import (

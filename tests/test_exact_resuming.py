@@ -278,7 +278,7 @@ def test_the_parser_that_adjusts_a_mistral_request_has_no_special_tokens_to_comp
     from vllm.tokenizers.mistral import MistralTokenizer
     from vllm.utils.mistral import is_mistral_tokenizer
 
-    from tokenside.providers.upstream.mistral_parser import without_special_tokens
+    from tokenside.providers.upstream.calls.mistral_parser import without_special_tokens
 
     tokenizer = MistralTokenizer.from_pretrained(folders.model("mistral"))
     twin = without_special_tokens(tokenizer)

@@ -86,7 +86,7 @@ def resumed_pieces(source, count, histories=1, **traits):
     from vllm.exceptions import VLLMValidationError
 
     from tokenside.providers.render.fast.templates.resumable import ResumableTemplate
-    from tokenside.providers.upstream.jinja import as_template_sees
+    from tokenside.providers.upstream.encoders.jinja import as_template_sees
 
     apply, special_tokens = stock()
     resumable, loops, pieces, shares = ResumableTemplate(source), {}, [], []

@@ -141,7 +141,7 @@ def test_the_same_replies_as_stock(text, name, stream):
 @TEXT
 @pytest.mark.parametrize("api", FIELDS)
 def test_every_field_is_honoured_or_refused_by_name(text, api):
-    from tokenside.providers.upstream.serving import _REQUEST_MODELS
+    from tokenside.providers.upstream.stock.serving import _REQUEST_MODELS
 
     fields, wrong = _REQUEST_MODELS[api].model_fields, {}
     assert fields.keys() - FIELDS[api].keys() == set(), "add these to tests/support/fields.py"

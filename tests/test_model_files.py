@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from tokenside.cli.config_access import held_to
+from tokenside.cli.servers.config_access import held_to
 from tokenside.client import CallError
 from tokenside.core.model_files import ModelFile, read_folder
 from tokenside.core.settings import ServerSettings

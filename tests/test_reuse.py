@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenside.cli.misses.prefix_cache import PrefixCache
+from tokenside.cli.tools.misses.prefix_cache import PrefixCache
 
 from .support.bodies import calls, chat, result
 from .support.misses import (

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenside.cli.file_args import split_files
-from tokenside.cli.saved import Saved, SavedFile
+from tokenside.cli.tools.file_args import split_files
+from tokenside.cli.tools.saved import Saved, SavedFile
 from tokenside.core.errors import FatalError
 
 from .support.bodies import calls, chat, image, result, text, tool

@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenside.sidecar.wire import cut_out, field
+from tokenside.sidecar.worker.wire import cut_out, field
 from tokenside.v1.render_pb2 import RenderChatRequest
 
 JSON, OPTIONS = RenderChatRequest.OPENAI_JSON_FIELD_NUMBER, RenderChatRequest.OPTIONS_FIELD_NUMBER

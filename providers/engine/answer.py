@@ -13,7 +13,7 @@ from ...core.errors import Reason, RequestError
 from ...core.generation import Delta, GenerationRequest, Usage
 from ...core.requests import Json
 from ..loading.adapters import adapter_for
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 from .choices import ChoiceParser
 from .inputs import engine_input
 from .model import EngineModel

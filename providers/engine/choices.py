@@ -8,7 +8,7 @@ from vllm.outputs import CompletionOutput
 from vllm.renderers.online_derenderer import OnlineDerenderer
 
 from ...core.generation import Delta, GenerationRequest, ToolCallDelta
-from ..upstream.generation import parse_whole_answer
+from ..upstream.generation.requests import parse_whole_answer
 
 
 class ChoiceParser:

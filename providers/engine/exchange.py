@@ -12,8 +12,14 @@ from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
 from ...core.json_text import check_is_text
 from ...core.requests import Api, Json
-from ..upstream.api_servers import ENDPOINTS, ApiServers, Prepared, is_closing_event, is_error_event
-from ..upstream.refusals import blaming_the_request
+from ..upstream.generation.api_servers import (
+    ENDPOINTS,
+    ApiServers,
+    Prepared,
+    is_closing_event,
+    is_error_event,
+)
+from ..upstream.stock.refusals import blaming_the_request
 from .guarded_engine import GuardedEngine
 from .inputs import engine_input
 from .model import EngineModel

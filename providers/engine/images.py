@@ -23,9 +23,9 @@ from ...core.generation import GenerationRequest, ImageInput
 from ...core.limits import past_limit
 from ...core.requests import Json
 from ..media.image_files import pixel_count
-from ..upstream.generation import find_image_spans, process_images
-from ..upstream.image_loader import image_loader
-from ..upstream.media_hashes import hashes_of_uuids, is_processed
+from ..upstream.generation.requests import find_image_spans, process_images
+from ..upstream.media.image_loader import image_loader
+from ..upstream.media.media_hashes import hashes_of_uuids, is_processed
 from .embedding_names import EmbeddingNames
 from .tensor_rules import TensorRules
 

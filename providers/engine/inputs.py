@@ -9,7 +9,7 @@ from vllm.inputs import tokens_input
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
 from ...core.requests import Json
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 from .model import EngineModel
 
 _IMAGE_THREAD = ThreadPoolExecutor(1)

@@ -16,9 +16,9 @@ from ...core.settings import GenerationSettings
 from ..loading import stock
 from ..loading.describe import describe
 from ..loading.flags import parse_flags
-from ..upstream.api_servers import ApiServers
-from ..upstream.decoding_routes import derenderer
-from ..upstream.hash_settings import hashing_by_flags, hashing_of_engine
+from ..upstream.blocks.hash_settings import hashing_by_flags, hashing_of_engine
+from ..upstream.generation.api_servers import ApiServers
+from ..upstream.stock.decoding_routes import derenderer
 from .images import Images
 
 log = logging.getLogger(__name__)

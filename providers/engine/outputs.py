@@ -13,7 +13,7 @@ from vllm.v1.engine.exceptions import EngineDeadError, EngineGenerateError
 
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 
 
 async def outputs_of(

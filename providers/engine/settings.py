@@ -6,8 +6,8 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 from ...core.errors import RequestError
 from ...core.generation import GenerationRequest
-from ..upstream.generation import DEFAULTED_SAMPLING_KEYS
-from ..upstream.validators import failing_fast
+from ..upstream.generation.requests import DEFAULTED_SAMPLING_KEYS
+from ..upstream.stock.validators import failing_fast
 from .bounds import check_bounds
 from .model import EngineModel
 

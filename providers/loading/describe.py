@@ -45,7 +45,7 @@ def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
 
 def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
     try:
-        from ..upstream.hash_settings import hashing_by_flags, speculative_config
+        from ..upstream.blocks.hash_settings import hashing_by_flags, speculative_config
 
         return hashing_by_flags(flags, config, speculative_config(flags, config))
     except Exception as error:  # A draft model may be on the engines' disks alone.

@@ -12,8 +12,8 @@ from vllm.renderers.chat_utils import load_chat_template
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from ..upstream.serving import Serving, chat_options, default_template_options, hash_media_as
-from ..upstream.tokenize_limit import tokenize_limit
+from ..upstream.stock.serving import Serving, chat_options, default_template_options, hash_media_as
+from ..upstream.stock.tokenize_limit import tokenize_limit
 from .adapters import declared_adapters
 from .optional import if_possible
 
@@ -25,7 +25,7 @@ def skip_model_inspection() -> None:
     """Saves a second interpreter's start. Only for a process that will never use CUDA."""
 
     def apply() -> None:
-        from ..upstream.model_inspection import inspect_models_here
+        from ..upstream.start_up.model_inspection import inspect_models_here
 
         inspect_models_here()
 

@@ -19,7 +19,7 @@ from ...core.errors import RequestError
 from ...core.limits import past_limit
 from ...core.settings import Limits
 from ...core.supervision import HEAVY, Supervisor
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 from .download import Downloads
 from .image_files import pixel_count
 

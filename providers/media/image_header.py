@@ -10,8 +10,8 @@ from vllm.multimodal.image import open_image
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 
 from ...core.fast_paths import StepAside
-from ..upstream.image_loader import is_plain_rgb, load_without_pixels, plain_image
-from ..upstream.pixelless_image import PixellessImage
+from ..upstream.media.image_loader import is_plain_rgb, load_without_pixels, plain_image
+from ..upstream.media.pixelless_image import PixellessImage
 from .connector import FileIO
 from .jpeg import check_jpeg, read_header
 from .png import with_late_chunks

@@ -8,7 +8,7 @@ from vllm.renderers import BaseRenderer
 from vllm.renderers.chat_utils import parse_chat_messages
 
 from ...core.requests import Json
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 from .connector import File, RequestMedia
 
 _PART_TYPES = {"image": "image_url", "video": "video_url", "audio": "audio_url"}

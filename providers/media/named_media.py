@@ -19,8 +19,8 @@ from ...core.errors import Reason, RequestError
 from ...core.json_text import check_is_text
 from ...core.requests import IMAGE_MODALITIES, Json
 from ...core.supervision import HEAVY
-from ..upstream.media_hashes import hashes_of_uuids, is_processed
-from ..upstream.pixelless_image import is_pixelless, is_unjudged
+from ..upstream.media.media_hashes import hashes_of_uuids, is_processed
+from ..upstream.media.pixelless_image import is_pixelless, is_unjudged
 from .connector import File, RequestMedia, current_media
 from .image_files import is_damaged, pixel_count
 from .item_files import digest_of, files_of_items, load_again

@@ -72,7 +72,7 @@ class BlockHasher:
 
 
 def _import_hasher() -> Callable[..., Digests]:
-    from ..upstream.block_hasher import hash_blocks
+    from ..upstream.blocks.block_hasher import hash_blocks
 
     return hash_blocks
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from vllm.renderers.online_renderer import OnlineRenderer
 
-from ..upstream.conversation import Conversation, has_two_steps, read_messages
-from ..upstream.paused_call import PromptSpec
+from ..upstream.calls.paused_call import PromptSpec
+from ..upstream.conversations.conversation import Conversation, has_two_steps, read_messages
 from .parsed import Parsed
 from .run import Run
 

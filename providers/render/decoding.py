@@ -15,7 +15,7 @@ from ..loading.optional import if_possible, unavailable
 from .run import Run
 
 if TYPE_CHECKING:
-    from ..upstream.decoding_routes import DecodingRoutes
+    from ..upstream.stock.decoding_routes import DecodingRoutes
 
 _SECONDS_A_BYTE = 1e-6  # A derender decodes and parses token by token.
 _SECONDS_A_REPLAYED_TOKEN = 1.5e-4  # For each chunk, a parser reads the whole answer again.
@@ -44,7 +44,7 @@ class Decoder:
         """Built on first use, as most sidecars never need them."""
 
         def build() -> "DecodingRoutes":
-            from ..upstream.decoding_routes import DecodingRoutes
+            from ..upstream.stock.decoding_routes import DecodingRoutes
 
             return DecodingRoutes(self._stock, self._flags)
 

@@ -13,7 +13,7 @@ from ...core.requests import Json, Payload
 from ...core.supervision import HEAVY
 from ..media.connector import ImageReader
 from ..media.named_media import NamedMedia, Names
-from ..upstream.paused_call import PromptSpec
+from ..upstream.calls.paused_call import PromptSpec
 from .run import Run
 
 if TYPE_CHECKING:

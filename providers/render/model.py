@@ -25,11 +25,11 @@ from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, unavailable
 from ..media.urls import has_uuids
-from ..upstream.tokenize_limit import tokenize_limit
+from ..upstream.stock.tokenize_limit import tokenize_limit
 from .counting import counting
 from .decoding import Decoder
-from .fast_forms import FastForms
-from .memory.trails import Trails
+from .fast.build import FastForms
+from .memory.conversation_cache import Trails
 from .pipeline import Pipeline
 from .read import Reader
 from .run import Run
@@ -60,7 +60,7 @@ class Model:
 
         begin("loading the tokenizer, template and processor")
         if settings.models:
-            from ..upstream import process_state
+            from ..upstream.start_up import process_state
 
             process_state.forget_processor_template(config.model_config.tokenizer)
         load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
@@ -123,7 +123,7 @@ class Model:
 
     @cached_property
     def _endless(self) -> Pipeline:
-        from ..upstream.endless import without_context_limit
+        from ..upstream.stock.endless import without_context_limit
 
         serving, stages = without_context_limit(self.stock), self._inline_stages
         return self._pipeline(serving, stages and stages.replying_as(serving, self.fast))
@@ -174,12 +174,12 @@ def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) 
     """Saves the threads and tokenizer copies that vLLM needs to render several requests at once."""
 
     def few_copies() -> AbstractContextManager[None]:
-        from ..upstream import sharing
+        from ..upstream.start_up import sharing
 
         return sharing.few_copies(config.model_config, flags.chat_template)
 
     def no_threads() -> None:
-        from ..upstream import sharing
+        from ..upstream.start_up import sharing
 
         sharing.copy_once_for_processors(renderer)
         sharing.run_without_threads(renderer)

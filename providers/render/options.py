@@ -10,7 +10,7 @@ from ...core.requests import IMAGE_MODALITIES, RenderRequest
 from ...core.results import Rendered
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
-from ..upstream.refusals import blaming_the_request
+from ..upstream.stock.refusals import blaming_the_request
 from .fast.printed_ids import PrintedIds
 from .parsed import Parsed
 from .run import Run

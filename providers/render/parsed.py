@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...core.requests import Payload
+from .memory.conversation_cache import NO_TRAIL, Trail
 from .memory.plain_data import copied
-from .memory.trails import NO_TRAIL, Trail
 
 if TYPE_CHECKING:
-    from ..upstream.forms import Message
-    from ..upstream.paused_call import PromptSpec
-    from ..upstream.settled_call import Settled
+    from ..upstream.calls.paused_call import PromptSpec
+    from ..upstream.calls.validated_settings import Settled
+    from ..upstream.conversations.messages import Message
 
 
 class Parsed(msgspec.Struct):

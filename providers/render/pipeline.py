@@ -11,11 +11,11 @@ from ...core.fast_paths import StepAside
 from ...core.requests import BlockHashing, RenderRequest
 from ...core.results import Rendered
 from ...core.settings import Limits
-from ..upstream.refusals import blaming_the_request, from_exception
-from ..upstream.serving import render_whole
-from ..upstream.token_routes import tokenize_whole, without_limit
+from ..upstream.stock.refusals import blaming_the_request, from_exception
+from ..upstream.stock.serving import render_whole
+from ..upstream.stock.token_routes import tokenize_whole, without_limit
 from .block_hashes import BlockHasher
-from .fast_forms import FastForms
+from .fast.build import FastForms
 from .options import OptionalFields
 from .read import Reader
 from .run import Run

@@ -14,9 +14,9 @@ from ...core.requests import Json, RenderRequest
 from ...core.settings import MIB, Limits, RenderSettings
 from ..media.connector import current_media
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
-from ..upstream.refusals import blaming_the_request, from_validation
-from ..upstream.serving import mm_payload_for, validator_for
-from .memory.trails import NO_TRAIL, Trail, Trails
+from ..upstream.stock.refusals import blaming_the_request, from_validation
+from ..upstream.stock.serving import mm_payload_for, validator_for
+from .memory.conversation_cache import NO_TRAIL, Trail, Trails
 from .parsed import Parsed
 from .run import Run
 from .slow_tokenizer import check_offsets

@@ -9,10 +9,10 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ...core.requests import Json, RenderRequest
 from ...core.results import Rendered
-from ..upstream.paused_call import PausedCall, PromptSpec, pausing
-from ..upstream.serving import render_whole
-from ..upstream.token_routes import TokensCall, tokenize_whole
-from .fast_forms import DirectReply
+from ..upstream.calls.paused_call import PausedCall, PromptSpec, pausing
+from ..upstream.stock.serving import render_whole
+from ..upstream.stock.token_routes import TokensCall, tokenize_whole
+from .fast.build import DirectReply
 from .parsed import Parsed
 from .run import Run
 

@@ -6,7 +6,7 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ..media.named_media import NamedMedia
 from .converse import Converser
-from .fast_forms import FastForms
+from .fast.build import FastForms
 from .lay_out import LayoutStage
 from .reply import Replier
 from .template import Templater

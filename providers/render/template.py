@@ -5,8 +5,8 @@ from typing import Protocol
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from ...core.requests import Json
-from ..upstream.conversation import Conversation, apply_template, has_two_steps
-from ..upstream.paused_call import PromptSpec
+from ..upstream.calls.paused_call import PromptSpec
+from ..upstream.conversations.conversation import Conversation, apply_template, has_two_steps
 from .memory.plain_data import copied
 from .parsed import Parsed
 from .run import Run
@@ -40,7 +40,7 @@ class Templater:
             return [conversation.as_prompt(apply_template(renderer, turns, params))]
         messages = parsed.plain_messages(spec)
         if self._online.use_harmony:
-            from ..upstream.harmony import HarmonyCalls
+            from ..upstream.encoders.harmony import HarmonyCalls
 
             return [{"prompt_token_ids": HarmonyCalls(self._online).whole(spec, messages)}]
         run.media.files.clear()  # The renderer reads them all again.

@@ -7,10 +7,10 @@ from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest, Tokenize
 
 from ...core.errors import Reason, RequestError
 from ...core.packed_ids import pack
-from ..upstream.refusals import blaming_the_request
-from ..upstream.serving import check_model_name
-from ..upstream.tokenize_limit import within_limit
-from .memory.trails import Trails
+from ..upstream.stock.refusals import blaming_the_request
+from ..upstream.stock.serving import check_model_name
+from ..upstream.stock.tokenize_limit import within_limit
+from .memory.conversation_cache import Trails
 from .run import Run
 from .tokenize import Tokenizer
 

@@ -7,7 +7,7 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ...core.packed_ids import PackedIds
 from ...core.requests import Json
-from .memory.trails import Trail
+from .memory.conversation_cache import Trail
 from .run import Run
 
 if TYPE_CHECKING:

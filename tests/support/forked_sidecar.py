@@ -23,7 +23,7 @@ def _launch():
     gc.disable()
     environment = os.environ.copy()
     prepare_for_rendering(Limits().max_image_pixels)
-    import_module("tokenside.sidecar.worker")
+    import_module("tokenside.sidecar.worker.main")
     for name in COMMON_ARCHITECTURES:
         import_module("vllm").ModelRegistry.models[name].load_model_cls()
     os.environ.clear()
@@ -43,7 +43,7 @@ def _start(argv):
         out, err, *passed = descriptors
         os.dup2(out, 1)
         os.dup2(err, 2)
-        import_module("tokenside.sidecar.parent").main(*passed)
+        import_module("tokenside.sidecar.parent.main").main(*passed)
 
 
 def _run_front(parent, link, *argv):
@@ -58,7 +58,7 @@ def _run_front(parent, link, *argv):
             self.pid = int(parent)
 
     own_subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": WaitingParent})
-    import_module("tokenside.sidecar.parent_link").subprocess = own_subprocess
+    import_module("tokenside.sidecar.front.parent_link").subprocess = own_subprocess
     sys.argv = ["tokenside", *argv]
     main()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from ...upstream.cpu_kernels import supply_cpu_kernels
+from ...upstream.generation.cpu_kernels import supply_cpu_kernels
 from . import attention, batch, sampling
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ....core.requests import BlockHashing
 from ....core.results import Digests, Rendered, in_prompt_order
 from ..memory.compare import equal_items, equal_tokens
-from ..memory.trails import Trail
+from ..memory.conversation_cache import Trail
 
 HashBlocks = Callable[[Digests | None], Digests]
 """Gives all of a prompt's digests, given the first ones."""

@@ -2,7 +2,7 @@
 
 from ....core.json_text import write_ids
 from ..memory.compare import equal_tokens
-from ..memory.trails import Trail
+from ..memory.conversation_cache import Trail
 
 _FEWEST_TOKENS = 2000
 

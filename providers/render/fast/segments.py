@@ -10,7 +10,7 @@ import msgspec
 
 from ....core.results import Report
 from ..memory.compare import equal_items
-from ..memory.trails import Trail
+from ..memory.conversation_cache import Trail
 from .cuts import Cuts
 
 _SEGMENT_BYTES = 250

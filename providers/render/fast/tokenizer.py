@@ -8,9 +8,9 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
-from ...upstream.tokenizers import require_plain_tokenizer
+from ...upstream.encoders.tokenizers import require_plain_tokenizer
 from ..long_text import PromptEncoder, context_of, past_the_context
-from ..memory.trails import NO_TRAIL, Trail
+from ..memory.conversation_cache import NO_TRAIL, Trail
 from ..run import Run
 from .cuts import Cuts
 from .segments import Segments

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from .trails import Trail
+from .conversation_cache import Trail
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")

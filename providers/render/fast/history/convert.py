@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from .....core.json_text import read_object
 from .....core.settings import Limits
-from ....upstream.forms import Form, Message, ResponsesForm
+from ....upstream.conversations.messages import Form, Message, ResponsesForm
+from ...memory.conversation_cache import Trail
 from ...memory.memo import Memo
-from ...memory.trails import Trail
 
 _as_chat = attrgetter("as_chat")
 

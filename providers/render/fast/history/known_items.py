@@ -8,8 +8,8 @@ import msgspec
 
 from .....core.json_text import likely_salt
 from ....media.inline_files import InlineFile
-from ....upstream.forms import Message
-from ...memory.trails import Trail, Trails, likely_keys, prefix_keys
+from ....upstream.conversations.messages import Message
+from ...memory.conversation_cache import Trail, Trails, likely_keys, prefix_keys
 from .split import JsonSplitter, Split
 
 _SAMPLE_BYTES = 64

@@ -11,9 +11,9 @@ from .....core.limits import check_counts
 from .....core.requests import Json, Payload, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from .....core.weigh import weigh
-from ....upstream.endless import without_context_limit
-from ....upstream.forms import Message
-from ....upstream.settled_call import Settled, Settler, with_stand_in
+from ....upstream.calls.validated_settings import Settled, Settler, with_stand_in
+from ....upstream.conversations.messages import Message
+from ....upstream.stock.endless import without_context_limit
 from ...counting import bound_of_the_count
 from ...parsed import Parsed
 from ...run import Run

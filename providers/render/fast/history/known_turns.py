@@ -10,14 +10,14 @@ from .....core.fast_paths import StepAside
 from .....core.requests import Json
 from .....core.weigh import weigh
 from ....media.connector import RequestMedia
-from ....upstream.conversation import Conversation, content_format
-from ....upstream.forms import Message
-from ....upstream.image_loader import image_loader
-from ....upstream.message_reader import MediaItem, MessageReader
-from ....upstream.pixelless_image import is_pixelless
-from ....upstream.plain_messages import has_plain_parts, parts_turn, plain_turn
+from ....upstream.conversations.conversation import Conversation, content_format
+from ....upstream.conversations.message_reader import MediaItem, MessageReader
+from ....upstream.conversations.messages import Message
+from ....upstream.conversations.plain_messages import has_plain_parts, parts_turn, plain_turn
+from ....upstream.media.image_loader import image_loader
+from ....upstream.media.pixelless_image import is_pixelless
 from ...memory.compare import equal_items, same
-from ...memory.trails import NO_TRAIL, Trail
+from ...memory.conversation_cache import NO_TRAIL, Trail
 from ...run import Run
 
 _IMAGE_BYTES = 3000  # Beside its file.

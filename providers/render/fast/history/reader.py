@@ -25,10 +25,10 @@ from .....core.requests import Api, Json, RenderRequest, TypedChat
 from .....core.settings import RenderSettings
 from ....media.inline_files import InlineFile, JsonWithFiles
 from ....media.urls import needs_fetching, tokenizer_reads_urls
-from ....upstream.forms import Message, forms_for
+from ....upstream.conversations.messages import Message, forms_for
 from ...counting import bound_of_the_count
+from ...memory.conversation_cache import NO_TRAIL, Trail, Trails
 from ...memory.plain_data import exact_bytes
-from ...memory.trails import NO_TRAIL, Trail, Trails
 from ...parsed import Parsed
 from ...run import Run
 from .convert import Converter

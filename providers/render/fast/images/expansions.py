@@ -12,8 +12,8 @@ from .....core.fast_paths import StepAside
 from .....core.packed_ids import pack
 from .....core.requests import Json
 from .....core.results import Report
-from ....upstream.image_families import Family, Size
-from ....upstream.image_processor import PixellessProcessor, Processed
+from ....upstream.media.image_families import Family, Size
+from ....upstream.media.image_processor import PixellessProcessor, Processed
 from ...memory.plain_data import exact_bytes
 
 _ENTRY_BYTES, _TOKEN_BYTES = 2500, 14

@@ -15,12 +15,12 @@ from .....core.requests import Json, Payload
 from .....core.settings import Limits
 from ....media.image_header import HeaderImageIO
 from ....media.named_media import Names
-from ....upstream.image_families import Size, family_of
-from ....upstream.image_loader import loads_plainly
-from ....upstream.image_processor import PixellessProcessor
-from ....upstream.media_hashes import media_hashes
-from ....upstream.pixelless_image import decoded, is_pixelless, is_unjudged
-from ....upstream.refusals import blaming_the_request
+from ....upstream.media.image_families import Size, family_of
+from ....upstream.media.image_loader import loads_plainly
+from ....upstream.media.image_processor import PixellessProcessor
+from ....upstream.media.media_hashes import media_hashes
+from ....upstream.media.pixelless_image import decoded, is_pixelless, is_unjudged
+from ....upstream.stock.refusals import blaming_the_request
 from ...memory.plain_data import exact_bytes
 from ...run import Run
 from .expansions import Expansion, Expansions

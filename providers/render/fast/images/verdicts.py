@@ -7,9 +7,9 @@ from math import prod
 from cachetools import LRUCache
 from vllm.multimodal.media import MediaWithBytes
 
-from ....upstream.image_loader import hashed_settings
-from ....upstream.pixelless_image import decoded
-from ....upstream.refusals import blaming_the_request
+from ....upstream.media.image_loader import hashed_settings
+from ....upstream.media.pixelless_image import decoded
+from ....upstream.stock.refusals import blaming_the_request
 from ...run import Run
 
 _ENTRY_BYTES = 400

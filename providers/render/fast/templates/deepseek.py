@@ -7,9 +7,9 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
-from ....upstream.conversation import Conversation
-from ....upstream.deepseek import BOS, Encoding, Position, encoding_for
-from ....upstream.paused_call import PromptSpec
+from ....upstream.calls.paused_call import PromptSpec
+from ....upstream.conversations.conversation import Conversation
+from ....upstream.encoders.deepseek import BOS, Encoding, Position, encoding_for
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes
 from ...parsed import Parsed

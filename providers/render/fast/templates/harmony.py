@@ -9,10 +9,10 @@ from vllm.renderers.online_renderer import OnlineRenderer
 
 from .....core.packed_ids import PackedIds
 from .....core.requests import Json
-from ....upstream.conversation import Conversation
-from ....upstream.forms import Message
-from ....upstream.harmony import HarmonyCalls
-from ....upstream.paused_call import PromptSpec
+from ....upstream.calls.paused_call import PromptSpec
+from ....upstream.conversations.conversation import Conversation
+from ....upstream.conversations.messages import Message
+from ....upstream.encoders.harmony import HarmonyCalls
 from ...long_text import PromptEncoder
 from ...memory.memo import Memo
 from ...parsed import Parsed

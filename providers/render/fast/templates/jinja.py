@@ -8,11 +8,11 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
 from ....loading.stock import chat_templates
-from ....upstream.conversation import Conversation
-from ....upstream.jinja import TemplateCall, TemplateCalls, as_template_sees, changes_turns
-from ....upstream.paused_call import PromptSpec
+from ....upstream.calls.paused_call import PromptSpec
+from ....upstream.conversations.conversation import Conversation
+from ....upstream.encoders.jinja import TemplateCall, TemplateCalls, as_template_sees, changes_turns
 from ...memory.compare import same_items
-from ...memory.trails import NO_TRAIL
+from ...memory.conversation_cache import NO_TRAIL
 from ...parsed import Parsed
 from ...run import Run
 from .resumable import LoopRuns, ResumableTemplate, weight_of

@@ -9,10 +9,10 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from .....core.packed_ids import PackedIds
 from .....core.requests import Json
 from .....core.weigh import weigh
-from ....upstream.conversation import Conversation
-from ....upstream.forms import Message
-from ....upstream.mistral import MistralCalls, Same
-from ....upstream.paused_call import PromptSpec
+from ....upstream.calls.paused_call import PromptSpec
+from ....upstream.conversations.conversation import Conversation
+from ....upstream.conversations.messages import Message
+from ....upstream.encoders.mistral import MistralCalls, Same
 from ...long_text import PromptEncoder, context_of
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes

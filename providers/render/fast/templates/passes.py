@@ -17,7 +17,7 @@ from jinja2.utils import Namespace
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
-from ....upstream.jinja import namespace_values
+from ....upstream.encoders.jinja import namespace_values
 from ...memory.compare import same, same_items
 from ...memory.plain_data import exact_bytes
 from .loops import Loop, Plan

@@ -7,7 +7,7 @@ from jinja2 import Environment, Template, nodes
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
-from ....upstream.jinja import sandbox_for
+from ....upstream.encoders.jinja import sandbox_for
 from .loops import rewrite
 from .passes import LoopRun, Passes
 from .sandbox import add_short_cuts

@@ -7,7 +7,7 @@ from jinja2 import Environment
 from jinja2.runtime import Context, LoopContext
 from jinja2.utils import Namespace
 
-from ....upstream.jinja import namespace_values
+from ....upstream.encoders.jinja import namespace_values
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_DICT_METHODS = frozenset({"get", "items", "keys", "values"})

@@ -1,0 +1,1 @@
+"""The commands that run servers: `serve`, `generate`, `gateway` and `up`."""

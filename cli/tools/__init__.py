@@ -1,0 +1,1 @@
+"""The commands that read saved requests: `render`, `diff`, `reuse` and `verify`."""

@@ -1,0 +1,85 @@
+"""The flags with which a command reaches a sidecar: a running one, or one of its own."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...core.errors import FatalError
+from ..options import bounded
+from .file_args import add_api_flag
+
+if TYPE_CHECKING:
+    import grpc
+
+    from ...client import RenderClient
+    from .misses.prompts import Prompts
+
+
+def add_connect_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="load this hub name or folder; takes vLLM's flags too")
+    parser.add_argument("--server", metavar="ADDRESS", help="or call HOST:PORT or unix:PATH")
+    parser.add_argument("--api-key", metavar="KEY", help="the server's key")
+    add_tls_flags(parser)
+
+
+def add_cache_report_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of `diff` and `reuse`."""
+    add_connect_flags(parser)
+    text = "the engine's (default: the server's, else 16)"
+    parser.add_argument("--block-size", metavar="TOKENS", type=bounded(int, 1, 1 << 20), help=text)
+    add_api_flag(parser)
+    parser.add_argument("--json", action="store_true", default=None, help="print one JSON object")
+
+
+def add_tls_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--tls-ca", metavar="FILE", help="call with TLS, trusting these authorities"
+    )
+    parser.add_argument("--tls-cert", metavar="FILE", help="a client certificate, for mutual TLS")
+    parser.add_argument("--tls-key", metavar="FILE", help="its private key")
+
+
+def credentials(args: argparse.Namespace) -> "grpc.ChannelCredentials | None":
+    import grpc
+
+    names = (args.tls_ca, args.tls_key or args.tls_cert, args.tls_cert)
+    if not any(names):
+        return None
+    try:
+        return grpc.ssl_channel_credentials(*(name and Path(name).read_bytes() for name in names))
+    except OSError as error:
+        raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+@contextmanager
+def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderClient"]:
+    from ...client import CallError, RenderClient
+    from ..servers.children import private_sidecar
+
+    if bool(args.model) == bool(args.server):
+        raise FatalError("give one of --model MODEL and --server ADDRESS")
+    try:
+        if args.model:
+            with private_sidecar(args.model, vllm_args) as address, RenderClient(address) as client:
+                yield client
+        elif vllm_args:
+            raise FatalError(f"with --server, the server's flags apply; drop {' '.join(vllm_args)}")
+        else:
+            tls = credentials(args)
+            with RenderClient(args.server, api_key=args.api_key, credentials=tls) as client:
+                yield client
+    except CallError as error:
+        raise FatalError(f"the sidecar at {args.server or args.model} gave {error}") from None
+
+
+@contextmanager
+def hashed_prompts(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["Prompts"]:
+    from .misses.prompts import Prompts
+    from .target import Target
+
+    if args.model and args.block_size:
+        vllm_args = [*vllm_args, "--block-size", str(args.block_size)]
+    with sidecar(args, vllm_args) as client:
+        yield Prompts(Target(client, bool(args.model)), args.block_size, bool(args.model))

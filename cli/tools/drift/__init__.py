@@ -1,0 +1,1 @@
+"""The parts of `verify`, which finds where a sidecar and an engine differ."""

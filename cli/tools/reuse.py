@@ -1,0 +1,92 @@
+"""`tokenside reuse`: how much of a log a prefix cache could serve, and what loses the rest."""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import asdict
+from tempfile import TemporaryFile
+from typing import TYPE_CHECKING
+
+from ...core.errors import FatalError
+from ...core.requests import Json
+from .connect import add_cache_report_flags, hashed_prompts
+from .file_args import split_files
+from .saved import SavedFile
+
+if TYPE_CHECKING:
+    from .misses.losses import Loss
+    from .misses.replay import Replay
+
+SUMMARY = "replay a log, and rank the causes of its cache misses"
+USAGE = "LOG (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
+DESCRIPTION = """\
+Replays LOG (- for standard input) in order, against one prefix cache that never evicts. Shows the
+share of tokens that the cache could serve, and the causes that lose the most, each with an example.
+Exits with 1, after the report, if a line was unreadable or refused."""
+_SECONDS_BETWEEN_PROGRESS_LINES = 10
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_cache_report_flags(parser)
+
+
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    (name,), vllm_args = split_files(rest, 1, 1)
+    log = SavedFile(name, args.api)
+    from rich.console import Console
+
+    from .misses.chart import draw
+    from .misses.replay import Replay
+
+    with hashed_prompts(args, vllm_args) as prompts:
+        try:
+            with TemporaryFile() as scratch:
+                _run_with_progress(replay := Replay(prompts, scratch), log)
+        except OSError as error:
+            raise FatalError(f"cannot read the log, or write to TMPDIR: {error}") from None
+    if not replay.requests:
+        raise FatalError(f"no request of {log.label} could be rendered")
+    if args.json:
+        result = {
+            "requests": replay.requests,
+            "skipped": replay.skipped,
+            "tokens": replay.tokens,
+            "reused_tokens": replay.reused_tokens,
+            "causes": [_plain(loss) for loss in replay.losses.ranked()],
+        }
+        print(json.dumps(result))
+    else:
+        draw(Console(highlight=False, soft_wrap=True), replay)
+    return int(bool(replay.skipped))
+
+
+def _run_with_progress(replay: "Replay", log: SavedFile) -> None:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console, last_line = Console(stderr=True, soft_wrap=True), time.monotonic()
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Replaying", total=log.size)
+        for _ in replay.run(log):
+            share = replay.reused_tokens / max(replay.tokens, 1)
+            text = f"{replay.requests:,} requests, {share:.0%} reused"
+            progress.update(task, completed=log.bytes_read, description=text)
+            if progress.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_PROGRESS_LINES:
+                last_line = time.monotonic()
+                print(text, file=sys.stderr)
+
+
+def _plain(loss: "Loss") -> Json:
+    example = [
+        {"line": side.line, "custom_id": side.custom_id, **asdict(side.excerpt)}
+        for side in loss.example
+    ]
+    return {
+        "cause": loss.cause.path,
+        "kind": loss.cause.kind,
+        "explanation": loss.cause.explanation,
+        "lost_tokens": loss.tokens,
+        "requests": loss.requests,
+        "example": example,
+    }

@@ -1,0 +1,108 @@
+"""Builds the stages' fast forms. One that cannot be imported or built stays off, and says why."""
+
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+
+from ....core.fast_paths import StepAside
+from ....core.results import Rendered
+from ....core.settings import RenderSettings
+from ...loading.optional import cannot_build
+from ..memory.conversation_cache import Trails
+from .known_blocks import KnownBlocks
+from .printed_ids import PrintedIds
+
+if TYPE_CHECKING:
+    from ..template import FastTemplate
+    from .history.known_turns import KnownTurns
+    from .history.reader import HistoryReader
+    from .images.layout import ImageLayout
+    from .tokenizer import FastTokenizer
+
+T = TypeVar("T")
+DirectReply = Callable[[Any, Any, bool], Coroutine[Any, Any, list[Rendered]]]
+
+
+class FastForms:
+    def __init__(self, stock: ServingRender, settings: RenderSettings, trails: Trails) -> None:
+        self._stock, self._online = stock, stock.online_renderer
+        self._settings, self._trails = settings, trails
+        self.off: dict[str, str] = {}
+        """The fast paths that were not built, each with its reason."""
+        self.tokenizer = self.build("tokenizer", self._tokenizer)
+        self.reply = self.build("reply", self._reply)
+        self.template = self.build("template", self._template)
+        history = self.build("history", self._history)
+        self.reader: HistoryReader | None = history[0] if history else None
+        self.turns: KnownTurns | None = history[1] if history else None
+        self.layout = self.build("image_layout", self._layout)
+        self.blocks = self.build("block_hashes", self._blocks)
+        self.printed_ids = PrintedIds()
+
+    def build(self, path: str, import_and_build: Callable[[], T]) -> T | None:
+        if not self._settings.fast_paths:
+            self.off[path] = "--no-fast-paths"
+            return None
+        try:
+            return import_and_build()
+        except StepAside as reason:
+            self.off[path] = str(reason)
+        except Exception as error:
+            self.off[path] = cannot_build(error)
+        return None
+
+    def _tokenizer(self) -> "FastTokenizer":
+        from .tokenizer import FastTokenizer
+
+        return FastTokenizer(self._online.renderer)
+
+    def _reply(self) -> DirectReply:
+        from ...upstream.calls.direct_reply import render_directly
+
+        if self._online.model_config.is_encoder_decoder:
+            raise StepAside("the model has an encoder")
+        return render_directly
+
+    def _template(self) -> "FastTemplate":
+        from ...upstream.conversations.conversation import encoder_of
+
+        match encoder_of(self._online):
+            case "jinja":
+                from .templates.jinja import JinjaTemplate
+
+                return JinjaTemplate(self._online)
+            case "deepseek_v4":
+                from .templates.deepseek import DeepSeekTemplate
+
+                return DeepSeekTemplate(self._online)
+            case "harmony":
+                from .templates.harmony import HarmonyTemplate
+
+                return HarmonyTemplate(self._online)
+            case "mistral":
+                from .templates.mistral import MistralTemplate
+
+                return MistralTemplate(self._online)
+        raise StepAside("the model applies its template in its own way")
+
+    def _history(self) -> "tuple[HistoryReader, KnownTurns | None]":
+        from ...upstream.conversations.conversation import encoder_of
+        from .history.known_turns import KnownTurns
+        from .history.reader import HistoryReader
+
+        if (encoder := encoder_of(self._online)) is None:
+            raise StepAside("the model reads messages in its own way")
+        turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
+        return HistoryReader(self._stock, self._settings, self._trails), turns
+
+    def _blocks(self) -> KnownBlocks:
+        from ...upstream.blocks import block_hasher  # noqa: F401  Without it there is nothing to resume.
+
+        return KnownBlocks()
+
+    def _layout(self) -> "ImageLayout":
+        from .images.layout import ImageLayout
+
+        limits, cache_bytes = self._settings.limits, self._settings.cache_bytes("layouts")
+        return ImageLayout(self._online.renderer, limits, cache_bytes)

@@ -1,0 +1,1 @@
+"""An engine's hashing of prefix-cache blocks, and the settings that decide it."""

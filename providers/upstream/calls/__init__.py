@@ -1,0 +1,1 @@
+"""The parts of vLLM's render call that come before and after the prompt is made."""

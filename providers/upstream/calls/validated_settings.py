@@ -1,0 +1,191 @@
+"""vLLM's work on a request's settings, done once, on a stand-in for the conversation.
+
+What is left for each request is what depends on its prompt: mostly `max_tokens`.
+"""
+
+import copy
+from typing import Any
+
+import msgspec
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.inputs import tokens_input
+from vllm.parser.utils import count_chat_history_tool_calls
+from vllm.renderers import ChatParams, TokenizeParams
+
+from ....core.fast_paths import StepAside
+from ....core.packed_ids import pack
+from ....core.requests import Api, Json, RenderRequest
+from ....core.results import Rendered
+from ..conversations.messages import Message
+from ..stock.refusals import unless_refused
+from ..stock.serving import check_model_name, settings_as_json
+from ..stock.token_routes import as_chat_request, render_for_tokens, token_limits, tokenize_whole
+from . import direct_reply
+from .paused_call import PausedCall, PromptSpec, pausing
+
+_NO_LIMITS = TokenizeParams(max_total_tokens=None)
+
+
+def with_stand_in(api: Api, body: Json) -> Json:
+    return body | {
+        "input" if api == "responses" else "messages": [{"role": "user", "content": "a"}]
+    }
+
+
+class Settler:
+    def __init__(self, stock: ServingRender) -> None:
+        self._serving = pausing(stock)
+        # Harmony asks no renderer for its prompt. These two make it skip the stand-in's.
+        online = self._serving.online_renderer
+        online._make_request_with_harmony = lambda _, with_tools, **__: (with_tools, [_stand_in()])
+        online.render_responses_harmony_messages = lambda *_, **__: _stand_in()
+        self._converter = copy.copy(stock)
+        self._converter.render_chat_request = _give_back
+
+    async def settle(self, api: Api, body: Any, last: Message) -> "Settled":
+        """`body` is validated, and has the stand-in. vLLM's parsers change it."""
+        serving, online = self._serving, self._serving.online_renderer
+        request = await self._converter.render_messages_request(body) if api == "messages" else body
+        if "prompt_token_ids" in (request.kv_transfer_params or ()):
+            raise StepAside("token_ids")
+        continues = api != "responses" and request.continue_final_message
+        if api == "responses":
+            call = PausedCall(serving.render_responses_request(request))
+        elif request.use_beam_search:
+            raise StepAside("request")
+        else:
+            await check_model_name(serving, request)
+            if continues:  # A parser may read the message that is to be continued.
+                request.messages = [last.fresh()]
+            call = PausedCall(online.render_chat(request, skip_mm_cache=True))
+        spec = await call.until_prompt_is_needed()
+        result = unless_refused(await call.finish([_stand_in()]))
+        if spec is None and api == "responses":
+            limits = request.build_tok_params(serving.model_config)
+            spec = PromptSpec([request], ChatParams(), limits, {})
+        elif spec is None:
+            spec = PromptSpec([request, result[0]], ChatParams(), _NO_LIMITS, {})
+        settled = Settled(serving, body, request, spec, reusable=not continues)
+        if api == "responses":
+            settled.reply = result
+            settled.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
+        return settled
+
+    async def settle_tokens(self, body: Any) -> "Settled":
+        """As `settle`, for a route that wants only the tokens."""
+        serving, chat = self._serving, await as_chat_request(self._serving, body)
+        call = PausedCall[Any](
+            render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
+        )
+        spec, result = await call.until_prompt_is_needed(), await call.finish([_stand_in()])
+        if spec is None and not serving.online_renderer.use_harmony:
+            raise StepAside("token_ids")  # In `kv_transfer_params`.
+        if spec is None:
+            spec = PromptSpec(
+                [chat, result[0]], ChatParams(), token_limits(serving, chat, body), {}
+            )
+        return Settled(serving, body, chat or body, spec, reusable=True)
+
+
+class Settled:
+    def __init__(
+        self, serving: ServingRender, body: Any, request: Any, spec: PromptSpec, reusable: bool
+    ) -> None:
+        self._serving, self._request = serving, request
+        self.body, self.reusable = body, reusable
+        self.spec = spec
+        """For Harmony its inputs are the request and, for a chat, whether to show its tools."""
+        self.opening: list[Message] = []
+        """The messages that the settings put before the conversation."""
+        self.weight = 0
+        """The bytes that the spec holds, for whoever keeps it."""
+        self.tool_count = len(request.tools or ())
+        self.reply: Any = None
+        """vLLM's reply for the stand-in, once it is needed."""
+        self._reply_json: Json = {}
+        self._max_tokens = -1
+        self._sampling_json: Json | None = None
+        self._reasoning_parser: Any = None
+
+    def call_for(self, asked: RenderRequest, messages: list[Message]) -> "SettledCall":
+        return SettledCall(self, asked, messages)
+
+    def finish(self, asked: RenderRequest, engine_input: Json, messages: list[Message]) -> Rendered:
+        ids = direct_reply.token_ids_of(engine_input)
+        if asked.only_tokens:
+            return Rendered(pack(ids), None, None)
+        self._check_sampling(len(ids))
+        features = direct_reply.features(self._serving, engine_input, self._request.mm_payload)
+        result = Rendered(pack(ids), features, None)
+        if asked.want_generation:
+            result.generation = self._generation(asked, engine_input, messages)
+        return result
+
+    def _check_sampling(self, prompt_length: int) -> None:
+        serving, request = self._serving, self._request
+        max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
+        if max_tokens != self._max_tokens:
+            sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
+            if self.reply is None and sampling.extra_args:  # vLLM checks those in its reply.
+                self._build_reply(sampling)
+            direct_reply.hoist_transfer_params(sampling)
+            self._max_tokens, self._sampling, self._sampling_json = max_tokens, sampling, None
+
+    def _build_reply(self, sampling: Any) -> None:
+        self.reply = direct_reply.reply_without_tokens(
+            self._serving, self._request, "", _stand_in(), sampling
+        )
+
+    def _generation(
+        self, asked: RenderRequest, engine_input: Json, messages: list[Message]
+    ) -> Json:
+        if self.reply is None:
+            self._build_reply(self._sampling)
+        if not self._reply_json:
+            self._reply_json = settings_as_json(self.reply)
+        if self._sampling_json is None:
+            with_sampling = self.reply.model_copy(update={"sampling_params": self._sampling})
+            self._sampling_json = with_sampling.model_dump(include={"sampling_params"})
+        settings = self._reply_json | self._sampling_json
+        settings["token_offsets"] = engine_input.get("prompt_token_offsets")
+        if isinstance(self._request, ResponsesRequest):
+            return settings | {"request_id": self._own_id()}
+        settings["request_id"] = f"chatcmpl-{asked.request_id or self._own_id()}"
+        if self.reply.reasoning_parser_kwargs and self._reasoning_parser is None:
+            self._reasoning_parser = direct_reply.reasoning_parser(
+                self._serving, self._request, self.reply.reasoning_parser_kwargs
+            )
+        settings["reasoning_ended"] = self._request.resolve_reasoning_ended(
+            self._reasoning_parser, engine_input["prompt_token_ids"]
+        )
+        calls = count_chat_history_tool_calls([message.value for message in messages])
+        settings["parse_context"] = settings["parse_context"] | {"history_tool_call_cnt": calls}
+        return settings
+
+    def _own_id(self) -> str:
+        if "request_id" in self._request.model_fields_set:
+            return self._request.request_id
+        return type(self._request).model_fields["request_id"].default_factory()
+
+
+class SettledCall(msgspec.Struct):
+    """Takes the place of a `PausedCall`."""
+
+    settled: Settled
+    asked: RenderRequest
+    messages: list[Message]
+
+    async def until_prompt_is_needed(self) -> PromptSpec:
+        return self.settled.spec
+
+    async def finish(self, engine_inputs: list[Json]) -> list[Rendered]:
+        return [self.settled.finish(self.asked, engine_inputs[0], self.messages)]
+
+
+def _stand_in() -> Json:
+    return tokens_input([0])
+
+
+async def _give_back(chat_request: Any, *_: object) -> Any:
+    return chat_request

@@ -1,0 +1,98 @@
+"""`HfRenderer.render_messages` as two steps: reading the messages, and applying the template."""
+
+from typing import Any, Literal
+
+import msgspec
+from vllm.renderers import BaseRenderer, ChatParams
+from vllm.renderers.chat_utils import parse_chat_messages, parse_chat_messages_async
+from vllm.renderers.hf import (
+    HfRenderer,
+    resolve_chat_template_content_format,
+    safe_apply_chat_template,
+)
+from vllm.renderers.inputs.preprocess import parse_dec_only_prompt
+from vllm.renderers.online_renderer import OnlineRenderer
+
+from ....core.requests import Json
+from ..version import at_least
+
+_RENDERER_CHOOSES_FORMAT = at_least(0, 35)
+Encoder = Literal["jinja", "harmony", "mistral", "deepseek_v4"]
+_OWN_ENCODERS: dict[str, Encoder] = {
+    "MistralRenderer": "mistral",
+    "DeepseekV4Renderer": "deepseek_v4",
+}
+
+
+class Conversation(msgspec.Struct):
+    turns: list[Json]
+    """The messages as a template sees them."""
+    media: Json | None
+    """By modality, the items that were taken out of them."""
+    uuids: Json | None
+
+    def as_prompt(self, text: str | list[str]) -> Json:
+        """`text` may be in pieces."""
+        prompt: Json = {"prompt": text} if type(text) is list else parse_dec_only_prompt(text)
+        if self.media is not None:
+            prompt["multi_modal_data"] = self.media
+        if self.uuids is not None:
+            prompt["multi_modal_uuids"] = self.uuids
+        return prompt
+
+
+def has_two_steps(online: OnlineRenderer) -> bool:
+    """Whether nothing else happens in this model's `render_messages`."""
+    renderer = online.renderer
+    return (
+        type(renderer).render_messages is HfRenderer.render_messages
+        and not online.use_harmony
+        and not renderer.model_config.enable_prompt_embeds
+        and not renderer.use_unified_vision_chunk
+    )
+
+
+def encoder_of(online: OnlineRenderer) -> Encoder | None:
+    """What turns this model's messages into a prompt, if it is one that the fast paths know."""
+    if online.use_harmony:
+        return "harmony"
+    if has_two_steps(online):
+        return "jinja"
+    if online.model_config.enable_prompt_embeds:
+        return None
+    return _OWN_ENCODERS.get(type(online.renderer).__name__)
+
+
+def content_format(renderer: BaseRenderer, params: ChatParams) -> str:
+    """Whether the template wants a message's content as a "string" or as "openai" parts."""
+    if not isinstance(renderer, HfRenderer):
+        return "openai"  # DeepSeek's.
+    if _RENDERER_CHOOSES_FORMAT:
+        return renderer._resolve_content_format(params)
+    return resolve_chat_template_content_format(
+        params.chat_template,
+        params.chat_template_kwargs.get("tools"),
+        params.chat_template_content_format,
+        renderer.tokenizer,
+        model_config=renderer.model_config,
+    )
+
+
+async def read_messages(
+    renderer: HfRenderer, messages: list[Json], params: ChatParams, may_wait: bool
+) -> Conversation:
+    arguments: tuple[Any, ...] = (
+        messages,
+        renderer.model_config,
+        content_format(renderer, params),
+        params.media_io_kwargs,
+        params.mm_processor_kwargs,
+    )
+    if may_wait:  # The asynchronous form costs more, and only it can wait for a download.
+        return Conversation(*await parse_chat_messages_async(*arguments))
+    return Conversation(*parse_chat_messages(*arguments))
+
+
+def apply_template(renderer: HfRenderer, turns: list[Json], params: ChatParams) -> str:
+    options = params.get_apply_chat_template_kwargs()
+    return safe_apply_chat_template(renderer.model_config, renderer.tokenizer, turns, **options)

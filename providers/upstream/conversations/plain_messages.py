@@ -1,0 +1,111 @@
+"""What vLLM makes of the commonest messages: some text, and perhaps images or calls of functions.
+
+Its own way tries each of seven message types and builds a media parser, for every message.
+"""
+
+from typing import Any
+
+from vllm.renderers.chat_utils.chat_message import _postprocess_messages
+
+from ....core.requests import Json
+
+_TEXT_KEYS = {"role", "content"}
+_KEYS = {
+    "system": _TEXT_KEYS,
+    "user": _TEXT_KEYS,
+    "tool": _TEXT_KEYS | {"tool_call_id"},
+    "assistant": _TEXT_KEYS | {"tool_calls"},
+}
+_CALL_KEYS, _FUNCTION_KEYS = {"id", "type", "function"}, {"name", "arguments"}
+DROPPED_LINE = "x-anthropic-billing-header"
+
+
+def is_plain(message: Any) -> bool:
+    """Holds alike for a message as it was sent and as it was validated."""
+    if type(message) is not dict or type(role := message.get("role")) is not str:
+        return False
+    if role not in _KEYS or not message.keys() <= _KEYS[role]:
+        return False
+    content = message.get("content")
+    if "tool_calls" in message:
+        calls = message["tool_calls"]
+        if not (type(calls) is list and calls and all(map(_is_plain_call, calls))):
+            return False
+        if content is None:
+            return True
+    if role == "tool" and type(message.get("tool_call_id")) is not str:
+        return False
+    return type(content) is str and content != "" and not content.startswith(DROPPED_LINE)
+
+
+def has_plain_parts(message: Any) -> bool:
+    """Whether it is a user's, with nothing but texts and the URLs of images."""
+    return (
+        type(message) is dict
+        and message.keys() == _TEXT_KEYS
+        and message["role"] == "user"
+        and type(message["content"]) is list
+        and all(map(_is_plain_part, message["content"]))
+    )
+
+
+def parts_turn(message: Json) -> tuple[Json, list[str]]:
+    """In the "openai" format, and the URLs of its images."""
+    parts, urls = list[Json](), []
+    for part in message["content"]:
+        if "text" in part:
+            parts.append({"type": "text", "text": part["text"]})
+        else:
+            parts.append({"type": "image"})
+            urls.append(part["image_url"]["url"])
+    return {"role": "user", "content": parts}, urls
+
+
+def as_validated(message: Json) -> Json:
+    """pydantic puts a call's keys into its own order, which a template may show."""
+    if "tool_calls" in message:
+        message["tool_calls"] = [
+            {
+                "id": call["id"],
+                "function": {key: call["function"][key] for key in ("arguments", "name")},
+                "type": "function",
+            }
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def plain_turn(message: Json, content_format: str) -> Json:
+    role, content = message["role"], message.get("content")
+    if role == "tool":
+        return {"role": role, "content": content, "tool_call_id": message["tool_call_id"]}
+    if content_format == "openai":
+        content = [{"type": "text", "text": content}] if content else []
+    turn = {"role": role, "content": "" if content is None else content}
+    if "tool_calls" in message:
+        turn["tool_calls"] = list(message["tool_calls"])
+        _postprocess_messages([turn])
+    return turn
+
+
+def _is_plain_part(part: Any) -> bool:
+    if type(part) is not dict or len(part) != 2:
+        return False
+    if part.get("type") == "text":
+        return type(part.get("text")) is str
+    given = part.get("image_url")
+    if part.get("type") != "image_url" or type(given) is not dict:
+        return False
+    has_detail = given.get("detail") in ("auto", "low", "high")
+    return type(given.get("url")) is str and len(given) == 1 + has_detail
+
+
+def _is_plain_call(call: Any) -> bool:
+    if not (type(call) is dict and call.keys() == _CALL_KEYS and call["type"] == "function"):
+        return False
+    function = call["function"]
+    return (
+        type(function) is dict
+        and function.keys() == _FUNCTION_KEYS
+        and type(call["id"]) is type(function["name"]) is type(function["arguments"]) is str
+    )

@@ -1,0 +1,1 @@
+"""What turns a conversation into a prompt: Jinja, or the encoder of a model family."""

@@ -1,0 +1,1 @@
+"""What only the generation service needs of vLLM."""

@@ -1,0 +1,70 @@
+"""The private names that the generation service uses. It runs on the newest vLLM only."""
+
+from typing import Any
+
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.processing import ProcessorInputs, TimingContext
+from vllm.multimodal.processing.processor import MultiModalProcessingResult
+from vllm.renderers import BaseRenderer
+from vllm.renderers.online_derenderer import OnlineDerenderer
+
+from ....core.requests import Json
+
+DEFAULTED_SAMPLING_KEYS = frozenset(ChatCompletionRequest._DEFAULT_SAMPLING_PARAMS)
+"""Those that a chat request takes from the server's defaults if the client leaves them out."""
+
+
+def parse_whole_answer(
+    parsers: OnlineDerenderer,
+    chat: ChatCompletionRequest,
+    prompt_ids: list[int],
+    earlier_calls: int,
+    text: str,
+    token_ids: list[int],
+) -> Any:
+    """vLLM's `ChatMessage`, with its reasoning and tool calls."""
+    message, _ = parsers._parse_and_assemble(
+        parsers.renderer.tokenizer,
+        text,
+        token_ids,
+        chat,
+        chat.chat_template_kwargs,
+        prompt_ids,
+        "assistant",
+        earlier_calls,
+    )
+    return message
+
+
+def process_images(
+    renderer: BaseRenderer,
+    modality: str,
+    images: list[Any],
+    uuids: list[str | None],
+    options: Json,
+    media_options: Json,
+    cached: bool,
+) -> MultiModalProcessingResult:
+    """The images' tensors, hashes and prompt updates, with no prompt to apply them to."""
+    processor = renderer.mm_processor
+    inputs = ProcessorInputs(
+        [],
+        processor.info.parse_mm_data({modality: images}),
+        {modality: uuids},
+        hf_processor_mm_kwargs=options,
+        media_io_kwargs=media_options,
+        cache=renderer._mm_processor_only_cache if cached else None,
+    )
+    return processor._cached_apply_hf_processor(inputs, TimingContext(enabled=False))
+
+
+def find_image_spans(
+    renderer: BaseRenderer,
+    modality: str,
+    token_ids: list[int],
+    processed: MultiModalProcessingResult,
+) -> list[PlaceholderRange]:
+    """Where the images stand in a prompt whose placeholders are already expanded."""
+    found = renderer.mm_processor._find_mm_placeholders(token_ids, processed.prompt_updates)
+    return [placeholder.to_range() for placeholder in found.get(modality, ())]

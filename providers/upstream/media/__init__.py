@@ -1,0 +1,1 @@
+"""vLLM's loading, layout and hashing of media, without the work on pixels."""

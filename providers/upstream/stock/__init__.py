@@ -1,0 +1,1 @@
+"""The stock path: vLLM's own routes, called without its HTTP server."""

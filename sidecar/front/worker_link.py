@@ -1,0 +1,85 @@
+"""What the front knows of one worker."""
+
+from enum import Enum, auto
+from time import monotonic
+
+from ..ipc.channel import Channel
+from ..ipc.frames import Allowance, ToFront
+from .backlog import Job
+from .resent_images import ResentImages
+
+
+class Duty(Enum):
+    """When the models change, new workers stand by until all are warm. The old ones then retire."""
+
+    STANDING_BY = auto()
+    SERVING = auto()
+    RETIRED = auto()
+
+
+class WorkerLink:
+    channel: Channel[ToFront]
+
+    def __init__(self, slot: int, duty: Duty, bodies_bytes: int) -> None:
+        self.slot, self.duty = slot, duty
+        self.resent_images = ResentImages(bodies_bytes)
+        self.pid = 0
+        """Set once it is warm."""
+        self.jobs: dict[int, Job] = {}
+        self.running: dict[int, Job] = {}
+        """The jobs that are not waiting for a download. A worker with none is free."""
+        self.since = 0.0
+        """When it last began, or went back to, a job."""
+        self.ended_for = ""
+        """Why the front has had it killed."""
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.pid) and not self.ended_for
+
+    @property
+    def free(self) -> bool:
+        return not (self.running or self.ended_for) and self.duty is Duty.SERVING and self.pid > 0
+
+    @property
+    def current(self) -> Job | None:
+        return next(iter(self.running.values()), None)
+
+    @property
+    def may_be_heavy(self) -> bool:
+        return any([job.work.allowance for job in self.jobs.values()])  # noqa: C419
+
+    def start(self, job: Job, allowance: Allowance) -> None:
+        job.work.may_share, job.work.allowance = not self.jobs, allowance
+        self.jobs[job.work.id] = self.running[job.work.id] = job
+        job.started = self.since = monotonic()
+        job.seconds = 0
+        if job.work.may_share and (gaps := self.resent_images.find(job)):
+            job.work.gaps = gaps
+            self.channel.send_with_gaps(job.work, job.body)
+        else:
+            self.send_whole(job)
+
+    def send_whole(self, job: Job) -> None:
+        job.work.gaps = []
+        self.channel.send(job.work, (job.body,), job.work.may_share)
+
+    def set_waiting(self, job: Job, waiting: bool) -> None:
+        self._charge_current()
+        if not waiting:
+            # First, because it runs before a job that the worker has not read yet.
+            self.running = {job.work.id: job} | self.running
+            return
+        self.running.pop(job.work.id, None)
+        if job.work.allowance is Allowance.UNTIL_IT_WAITS:
+            job.work.allowance = Allowance.NONE
+
+    def finish(self, job: Job) -> None:
+        self._charge_current()
+        del self.jobs[job.work.id]
+        self.running.pop(job.work.id, None)
+
+    def _charge_current(self) -> None:
+        began, self.since = self.since, monotonic()
+        if job := self.current:
+            job.seconds += self.since - began

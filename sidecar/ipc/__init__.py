@@ -1,0 +1,1 @@
+"""The messages and channels between the front, the parent and the workers."""

@@ -1,0 +1,1 @@
+"""The parent process: it loads the models, and forks the workers."""

@@ -1,0 +1,1 @@
+"""A worker process: it decodes a call, runs the pipeline, and writes the reply."""

@@ -1,0 +1,46 @@
+"""In a worker: tells the front what a job has found that it needs."""
+
+from asyncio import CancelledError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ...core.supervision import Supervisor, TooHeavy
+from ..ipc.channel import Channel
+from ..ipc.frames import Allowance, Downloaded, ToWorker, Waiting, Work
+
+_LIGHT_SECONDS = 0.25
+
+
+class JobSupervisor(Supervisor):
+    def __init__(self, channel: Channel[ToWorker], job: Work) -> None:
+        self._channel, self._id, self._allowance = channel, job.id, job.allowance
+        self._expected_seconds = 0.0
+        self.waits = 0
+        """The downloads that are under way."""
+        self.is_heavy = self.is_cancelled = False
+
+    def expect(self, seconds: float) -> None:
+        self._expected_seconds += seconds
+        if self._expected_seconds > _LIGHT_SECONDS:
+            self.is_heavy = True
+            if self._allowance is Allowance.NONE:
+                raise TooHeavy
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        if self.is_cancelled:
+            raise CancelledError
+        self.waits += 1
+        if self.waits == 1:
+            self._channel.send(Waiting(self._id, True))
+            if self._allowance is Allowance.UNTIL_IT_WAITS:
+                self._allowance = Allowance.NONE
+        try:
+            yield
+        finally:
+            self.waits -= 1
+            if self.waits == 0:
+                self._channel.send(Waiting(self._id, False))
+
+    def downloaded(self, size: int) -> None:
+        self._channel.send(Downloaded(self._id, size))
