@@ -13,7 +13,7 @@ import time
 from tests.support.typed import to_typed
 from tokenside.core.settings import RenderSettings
 from tokenside.providers.loading.environment import prepare_for_rendering
-from tokenside.sidecar.ipc.frames import Kind, Work
+from tokenside.sidecar.ipc.frames import Work
 from tokenside.v1 import render_pb2 as pb
 
 from .contenders import encoded, folder, python_flags
@@ -21,20 +21,20 @@ from .conversations import Conversations
 from .workloads import WORKLOADS, Workload
 
 
-def as_job(workload: Workload, chat: dict) -> tuple[Kind, bytes]:
+def as_job(workload: Workload, chat: dict) -> tuple[str, bytes]:
     body = encoded(workload.rewrite(chat))
     if workload.transport == "http":
-        return Kind.HTTP_CHAT, body
+        return "/v1/chat/completions/render", body
     if workload.api == "messages":
-        return Kind.GRPC_MESSAGES, pb.RenderMessagesRequest(anthropic_json=body).SerializeToString()
+        return "RenderMessages", pb.RenderMessagesRequest(anthropic_json=body).SerializeToString()
     if workload.api == "responses":
-        return Kind.GRPC_RESPONSES, pb.RenderResponsesRequest(openai_json=body).SerializeToString()
+        return "RenderResponses", pb.RenderResponsesRequest(openai_json=body).SerializeToString()
     request = pb.RenderChatRequest(openai_json=body)
     if workload.transport == "typed":
         request.chat.CopyFrom(to_typed(chat))
     if workload.block_size:
         request.options.block_hashes.block_size = workload.block_size
-    return Kind.GRPC_CHAT, request.SerializeToString()
+    return "RenderChat", request.SerializeToString()
 
 
 async def main(names: list[str]) -> None:
@@ -42,17 +42,14 @@ async def main(names: list[str]) -> None:
     settings = RenderSettings((folder(model_name), *python_flags(model_name)))
     gc.disable()
     prepare_for_rendering(settings.limits.max_image_pixels)
-    from tokenside.core.heap import keep_freed_memory
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.catalog import Catalog
     from tokenside.providers.render.model import Model
     from tokenside.providers.render.run import Run
-    from tokenside.sidecar.worker.decode import copy_body
     from tokenside.sidecar.worker.handlers import Handlers
 
     model, source = Model(settings, lambda _: None), Conversations()
     handlers, paths = Handlers(Catalog([model], settings.limits)), model.paths_on
-    keep_freed_memory()
     gc.freeze()
     gc.enable()
     for name in names:
@@ -64,11 +61,9 @@ async def main(names: list[str]) -> None:
             start = time.process_time()
             if profiler:
                 profiler.enable()
-            for kind, body in jobs:
+            for route, body in jobs:
                 run = Run(paths, RequestMedia(settings.limits))
-                await handlers.answer(
-                    Work(0, kind, "profile"), copy_body(kind, memoryview(body)), run
-                )
+                await handlers.answer(Work(0, route, "profile"), body, run)
                 for _, error in run.faults:
                     raise error
             if profiler:

@@ -2,13 +2,12 @@
 
 import argparse
 import os
-import re
 import sys
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
 from ..core.model_files import take_config
-from .options import read_environment
+from .options import Flags
 from .servers import gateway, generate, serve, up
 from .servers.config_access import read_config
 from .tools import diff, render, reuse, verify
@@ -31,28 +30,29 @@ def main() -> None:
     )
     parser.add_argument("--version", action="version", version=version("tokenside"))
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    flags_of = {}
     for name, command in _COMMANDS.items():
-        command.add_flags(
-            subparsers.add_parser(
-                name,
-                help=command.SUMMARY,
-                usage=f"tokenside {name} {command.USAGE}",
-                description=command.DESCRIPTION,
-                formatter_class=argparse.RawDescriptionHelpFormatter,
-                allow_abbrev=False,  # A prefix of one of our flags may be a whole one of vLLM's.
-            )
+        subparser = subparsers.add_parser(
+            name,
+            help=command.SUMMARY,
+            usage=f"tokenside {name} {command.USAGE}",
+            description=command.DESCRIPTION,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # A prefix of one of our flags may be a whole one of vLLM's.
         )
+        flags_of[name] = Flags(subparser)
+        command.add_flags(flags_of[name])
     args, rest = parser.parse_known_args([_dashed(arg) for arg in sys.argv[1:]])
-    command, subparser = _COMMANDS[args.command], subparsers.choices[args.command]
+    command, flags = _COMMANDS[args.command], flags_of[args.command]
     if "vLLM's flags" not in command.USAGE and rest:
-        subparser.error(f"unrecognized arguments: {' '.join(rest)}")
+        flags.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
-        read_environment(subparser, args)
+        flags.fill_from_environment(args)
         if "default_http" in args:  # It is a server.
-            read_config(subparser, args, take_config(rest)[1])
+            read_config(flags, args, take_config(rest)[1])
         if "MODEL" in command.USAGE.split()[0] and not (rest or vars(args).get("models")):
-            subparser.error("MODEL is missing: give a hub name or a folder")
-        args.own_flags = re.findall(r"^  (--[\w-]+)", subparser.format_help(), re.MULTILINE)
+            flags.parser.error("MODEL is missing: give a hub name or a folder")
+        args.own_flags = list(flags.declared)
         sys.exit(command.run(args, rest))
     except FatalError as error:
         lines = [printable(line) for line in str(error).split("\n")]

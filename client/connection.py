@@ -1,7 +1,8 @@
 """What all the clients share: the channel, the key, and one kind of error."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
@@ -88,18 +89,19 @@ class _Settings:
         self.channel = self._connect(address, [])
         checks_health = is_a_pool(address) if check_health is None else check_health
         self._healthy = self._connect(address, _ONLY_HEALTHY) if checks_health else self.channel
+        self._healthy_state = self._state_of(self._healthy) if checks_health else lambda: None
         self._stubs = {one: self._stub_class(one) for one in {self.channel, self._healthy}}
 
     def best_channel(self) -> Any:
-        """`channel`, if no replica is healthy: one that drains still serves, and others say why."""
-        healthy = self._healthy
-        return self.channel if healthy is self.channel or self._is_failing(healthy) else healthy
+        """With no healthy replica any will do: one that drains serves, and others say why not."""
+        is_failing = self._healthy_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE
+        return self.channel if is_failing else self._healthy
 
     @property
     def _stub(self) -> Any:
         return self._stubs[self.best_channel()]
 
-    def _is_failing(self, channel: Any) -> bool:
+    def _state_of(self, channel: Any) -> Callable[[], object]:
         raise NotImplementedError
 
     def with_metadata(self, metadata: Mapping[str, str]) -> Self:
@@ -126,10 +128,10 @@ class Blocking(_Settings):
         for channel in self._stubs:
             channel.close()
 
-    def _is_failing(self, channel: Any) -> bool:
-        # A blocking channel's public way to its state takes a thread.
-        state = channel._channel.check_connectivity_state(False)
-        return state == grpc.ChannelConnectivity.TRANSIENT_FAILURE.value[0]
+    def _state_of(self, channel: Any) -> Callable[[], object]:
+        latest = deque[object]([None], maxlen=1)
+        channel.subscribe(latest.append)  # A blocking channel has no method that gives its state.
+        return lambda: latest[0]
 
     def __enter__(self) -> Self:
         return self
@@ -146,8 +148,8 @@ class Async(_Settings):
         for channel in self._stubs:
             await channel.close()
 
-    def _is_failing(self, channel: Any) -> bool:
-        return channel.get_state() is grpc.ChannelConnectivity.TRANSIENT_FAILURE
+    def _state_of(self, channel: Any) -> Callable[[], object]:
+        return channel.get_state
 
     async def __aenter__(self) -> Self:
         return self

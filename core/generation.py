@@ -64,27 +64,6 @@ class GenerationRequest:
 
 
 @dataclass(slots=True)
-class ToolCallDelta:
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-
-
-@dataclass(slots=True)
-class Delta:
-    """What a choice gained since the last reply."""
-
-    index: int
-    token_ids: list[int] = field(default_factory=list)
-    text: str = ""
-    content: str | None = None
-    reasoning: str = ""
-    tool_calls: dict[int, ToolCallDelta] = field(default_factory=dict)
-    finish_reason: str = ""
-    logprobs: list[list[tuple[int, str, float]]] = field(default_factory=list)
-
-
-@dataclass(slots=True)
 class Usage:
     prompt_tokens: int
     completion_tokens: int = 0

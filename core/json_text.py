@@ -2,7 +2,6 @@
 
 import gc
 import json
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -26,8 +25,6 @@ SURROGATE_MESSAGE = (
     "which is not text. Cut strings between characters, not between UTF-16 units."
 )
 _COUNT_FIRST_BYTES, _MOST_TO_COUNT = 3 << 20, 2_000_000
-_SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
-_SALT_SEARCH_BYTES = 2048
 
 
 class _Skipped(msgspec.Struct, gc=False):
@@ -82,13 +79,6 @@ def read_list(texts: list[memoryview], limits: Limits) -> list[Any]:
         return read_object(b'{"a":[%s]}' % b",".join(texts), "body", limits)["a"]
     _check_depth(values, limits.max_json_depth - 2, "body", limits)
     return values
-
-
-def likely_salt(text: bytes) -> bytes:
-    """The JSON of a body's `cache_salt`, if that is near one of its ends."""
-    ends = text[:_SALT_SEARCH_BYTES] + text[-_SALT_SEARCH_BYTES:]
-    found = _SALT.match(ends, at) if (at := ends.find(b'"cache_salt"')) >= 0 else None
-    return found[1] if found else b""
 
 
 def _check_depth(level: list[Any], most: int, field: str, limits: Limits) -> None:

@@ -1,5 +1,6 @@
 """Refuses a request that has too much of something, before that costs much."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,8 +8,6 @@ from typing import Any
 from .errors import Reason, RequestError
 from .requests import Json
 from .settings import MIB, Limits
-
-_OPENS_A_VALUE = b",", b"[", b"{"
 
 
 def past_limit(what: str, flag: str, field: str | None = None) -> RequestError:
@@ -67,21 +66,21 @@ def check_value_count(count: int, limits: Limits) -> None:
 
 def may_have_too_many_values(text: bytes, limits: Limits) -> bool:
     """Quick, since it counts inside strings too."""
-    return len(text) > limits.max_json_values and _openers_in(text) > limits.max_json_values
+    most = limits.max_json_values
+    return len(text) > most and sum(map(text.count, b",[{")) > most
 
 
 def check_json_values(texts: Iterable[bytes], limits: Limits) -> None:
     """Parsed, a value takes up to fifty times the bytes of its JSON."""
     count = 0
     for text in texts:
-        if json.detect_encoding(text) != "utf-8":
-            check_value_count(count := count + _openers_in(text), limits)
-            continue
-        at, in_string = 0, False
-        while chunk := text[at : at + MIB].replace(b"\\\\", b"__"):
-            at += MIB + chunk.endswith(b"\\")
-            parts = chunk.replace(b'\\"', b"").split(b'"')
-            count += max(_openers_in(b"".join(parts[in_string::2])), len(parts) // 4)
+        chunks = (text[at : at + MIB] for at in range(0, len(text), MIB))
+        in_string, open_escape = False, ""
+        for piece in codecs.iterdecode(chunks, json.detect_encoding(text), "replace"):
+            piece = (open_escape + piece).replace("\\\\", "__")
+            open_escape = "\\" if piece.endswith("\\") else ""
+            parts = piece.replace('\\"', "").split('"')
+            count += max(sum(map("".join(parts[in_string::2]).count, ",[{")), len(parts) // 4)
             check_value_count(count, limits)
             in_string ^= len(parts) % 2 == 0
 
@@ -102,7 +101,3 @@ def arguments_in(body: Json) -> Iterator[str]:
 
 def _objects(items: object) -> list[Json]:
     return [one for one in items if type(one) is dict] if type(items) is list else []
-
-
-def _openers_in(text: bytes) -> int:
-    return sum(map(text.count, _OPENS_A_VALUE))

@@ -1,6 +1,5 @@
 """The models that a command names: by MODEL, or by vLLM's `--config` files."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from .requests import Json
 class ModelFile:
     name: str
     """Empty if the command line alone describes the model."""
-    text: str = ""
+    content: bytes = b""
     fault: str = ""
     """Why it could not be read."""
 
@@ -25,7 +24,7 @@ class ModelFile:
         if self.fault:
             raise FatalError(self.fault)
         try:
-            values = yaml.safe_load(self.text) or {}
+            values = yaml.safe_load(self.content) or {}
         except yaml.YAMLError as error:
             raise FatalError(f"{self.name} is not valid YAML: {error}") from None
         if not isinstance(values, dict):
@@ -76,10 +75,9 @@ def read_folder(folder: str) -> tuple[ModelFile, ...]:
 
 def _read(path: Path) -> ModelFile:
     try:
-        data = path.read_bytes()
+        return ModelFile(path.name, path.read_bytes())
     except OSError as error:
         return ModelFile(path.name, fault=f"cannot read {path}: {error.strerror}")
-    return ModelFile(path.name, data.decode(json.detect_encoding(data), errors="replace"))
 
 
 def _dashed(key: str) -> str:

@@ -10,9 +10,8 @@ import msgspec
 Json = dict[str, Any]
 HASH_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
 IMAGE_MODALITIES = ("image", "vision_chunk")
-"""Kimi K2.5 has the second, for images and for the parts of clips alike."""
+"""Kimi K2.5 calls both its images and the parts of its clips `vision_chunk`."""
 Api = Literal["chat", "completion", "messages", "responses"]
-DecodingRoute = Literal["detokenize", "derender_chat", "derender_completion", "tokenizer_info"]
 Payload = Literal["none", "metadata", "tensors", "source"]
 
 
@@ -60,7 +59,7 @@ class TypedChat(ABC):
 
     @abstractmethod
     def message(self, index: int) -> tuple[Json, dict[str, bytes]]:
-        """With its attachments, under URLs that no other message gets."""
+        """One message, and its attached files under URLs that no other message gets."""
 
     @abstractmethod
     def settings_bytes(self) -> bytes:
@@ -77,44 +76,26 @@ class TypedChat(ABC):
     def model_name(self) -> object: ...
 
 
-class AbridgedJson(ABC):
-    """A body that came without the images which its worker holds."""
-
-    @abstractmethod
-    def whole(self) -> bytes:
-        """As its client sent it."""
-
-    @abstractmethod
-    def without_files(self) -> bytes:
-        """With an empty string in the place of each."""
-
-
 class RenderRequest(msgspec.Struct):
     api: Api
-    body: bytes | AbridgedJson | Callable[[], Json]
+    body: bytes | Callable[[], Json]
     """The JSON text, or a function that builds the body anew: vLLM changes what it is given."""
     attachments: dict[str, bytes] = {}
     """Media that came as bytes, by the `attachment:` URL that the body has in their place."""
     model: str = ""
     adapter: Adapter | None = None
-    """In place of any that `model` names."""
+    """Takes the place of any adapter that `model` names."""
     payload: Payload | None = None
     """None leaves it to the body's `mm_payload`."""
     omit_ids: bool = False
     want_text: bool = False
     want_generation: bool = False
-    want_ids_as_json: bool = False
     block_hashing: BlockHashing | None = None
     request_id: str | None = None
     only_tokens: bool = False
     """The body is that of `/tokenize`, or of `/v1/messages/count_tokens`."""
 
-    def whole_body(self) -> bytes | Callable[[], Json]:
-        if isinstance(self.body, AbridgedJson):
-            self.body = self.body.whole()
-        return self.body
-
     @property
-    def form(self) -> str:
-        """Requests of one form validate their messages alike."""
+    def message_schema(self) -> str:
+        """Which of vLLM's request models validates the messages. `/tokenize` has its own."""
         return "tokenize" if self.only_tokens and self.api == "chat" else self.api

@@ -60,18 +60,16 @@ class Rendered(msgspec.Struct):
     sources: list[bytes] = []
     """The images' files, in the order of their hashes, if they were asked for."""
     uuids: list[str | None] = []
-    """Of the images, if any has one and their files or tensors were asked for."""
+    """The images' uuids, if any has one and their files or tensors were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
     block_hashes: Digests | None = None
-    ids_as_json: bytes | None = None
-    """If that was asked for."""
     token_strings: list[str] | None = None
-    """Likewise."""
+    """Each token as text, if `/tokenize` was asked for that."""
 
-
-FilePlace = tuple[int, int, int]
-"""Where a file's base64 begins in a body, its length, and the worker's number for the file."""
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids) // 4
 
 
 class Report(msgspec.Struct, array_like=True, gc=False):
@@ -83,15 +81,11 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     fallbacks: list[tuple[str, str]] = []
     """Each fast path that stepped aside, and why."""
     caches: list[tuple[str, int, int]] = []
-    """A cache's name, hits and misses."""
+    """Each cache's name, hits and misses."""
     model: str = ""
-    """Its first name, or empty if the request named none that is served."""
+    """The model's first name, or empty if the request named none that is served."""
     others: "list[Report]" = []
-    """Of a batch, for each further model."""
-    held_files: list[FilePlace] = []
-    """Those in its JSON that the worker now remembers."""
-    salt: bytes = b""
-    """With those, the JSON of its `cache_salt`."""
+    """The reports for a batch's further models."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,26 @@
-"""Those of vLLM's HTTP routes that Tokenside serves."""
+"""The one list of the calls that Tokenside answers from a request's body."""
+
+from typing import Literal, NamedTuple
 
 from .requests import Api
+
+Action = Literal[
+    "render",
+    "render_batch",
+    "render_tokens",  # Renders as far as the token IDs, and makes no sampling settings.
+    "text_to_ids",
+    "ids_to_text",
+    "ask_vllm",  # A route that renders nothing, and that vLLM's own function answers.
+    "version",
+]
+
+
+class Route(NamedTuple):
+    action: Action
+    api: Api | None = None
+    """The API of the request's body, where the route decides it."""
+    http_method: str = "POST"
+
 
 API_OF_PATH: dict[str, Api] = {
     "/v1/chat/completions": "chat",
@@ -8,19 +28,29 @@ API_OF_PATH: dict[str, Api] = {
     "/v1/messages": "messages",
     "/v1/responses": "responses",
 }
-"""The routes that generate."""
-COUNT_TOKENS = "/v1/messages/count_tokens"
-SIDECAR_ROUTES = {
-    "/v1/chat/completions/render": "POST",
-    "/v1/completions/render": "POST",
-    "/v1/messages/render": "POST",
-    "/v1/responses/render": "POST",
-    "/v1/chat/completions/derender": "POST",
-    "/v1/completions/derender": "POST",
-    COUNT_TOKENS: "POST",
-    "/tokenize": "POST",
-    "/detokenize": "POST",
-    "/tokenizer_info": "GET",
-    "/version": "GET",
+"""The HTTP routes that generate. The gateway serves them."""
+
+GRPC_METHODS = {
+    "RenderChat": Route("render", "chat"),
+    "RenderCompletion": Route("render", "completion"),
+    "RenderMessages": Route("render", "messages"),
+    "RenderResponses": Route("render", "responses"),
+    "RenderBatch": Route("render_batch"),
+    "Tokenize": Route("text_to_ids"),
+    "Detokenize": Route("ids_to_text"),
 }
-"""Each with its method. The gateway passes them on."""
+"""The methods of `RenderService` that a worker answers."""
+
+SIDECAR_ROUTES = {
+    **{f"{path}/render": Route("render", api) for path, api in API_OF_PATH.items()},
+    "/v1/chat/completions/derender": Route("ask_vllm"),
+    "/v1/completions/derender": Route("ask_vllm"),
+    "/v1/messages/count_tokens": Route("render_tokens", "messages"),
+    "/tokenize": Route("render_tokens"),
+    "/detokenize": Route("ask_vllm"),
+    "/tokenizer_info": Route("ask_vllm", http_method="GET"),
+    "/version": Route("version", http_method="GET"),
+}
+"""The sidecar's HTTP routes. The gateway passes them on to a sidecar."""
+
+ROUTES = GRPC_METHODS | SIDECAR_ROUTES

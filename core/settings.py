@@ -9,13 +9,7 @@ from .requests import Payload
 
 MIB = 1 << 20
 MAX_CHOICES = 2048
-_CACHE_SHARES = {
-    "conversations": 0.54,
-    "bodies": 0.06,
-    "settings": 0.06,
-    "tensors": 0.2,
-    "layouts": 0.02,
-}
+_CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.2, "layouts": 0.02}
 _UUID_CACHE_SHARE = 0.12
 
 
@@ -81,11 +75,11 @@ class RenderSettings:
 
     vllm_args: tuple[str, ...] = field(repr=False)
     config: ModelFile = NO_FILE
-    """The one model's."""
+    """The `--config` file of the model that is being loaded."""
     models: str | None = None
-    """The folder, if there are several."""
+    """The folder of `--models`."""
     own_flags: tuple[str, ...] = ()
-    """To suggest for a mistyped one."""
+    """Tokenside's own flags, to suggest in place of a mistyped one."""
     workers: int = 1
     fast_paths: bool = True
     hash_model: str | None = None

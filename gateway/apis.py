@@ -31,8 +31,8 @@ def _responses_event(error: RequestError) -> bytes:
 
 
 APIS = {
-    "/v1/chat/completions": Api(AsyncRenderClient.chat, error_json, _openai_events),
-    "/v1/completions": Api(AsyncRenderClient.completion, error_json, _openai_events),
-    "/v1/messages": Api(AsyncRenderClient.messages, anthropic_error_json, _anthropic_event),
-    "/v1/responses": Api(AsyncRenderClient.responses, error_json, _responses_event),
+    "chat": Api(AsyncRenderClient.chat, error_json, _openai_events),
+    "completion": Api(AsyncRenderClient.completion, error_json, _openai_events),
+    "messages": Api(AsyncRenderClient.messages, anthropic_error_json, _anthropic_event),
+    "responses": Api(AsyncRenderClient.responses, error_json, _responses_event),
 }

@@ -67,8 +67,6 @@ class Replicas(Generic[Client]):
         if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED:  # From gRPC itself.
             return RequestError(error.message, None, Reason.BODY_TOO_LARGE)
         message = f"The {self._name} service cannot be reached ({error.code.name})."
-        if error.code == grpc.StatusCode.UNIMPLEMENTED:
-            message = f"The {self._name} service is older than the gateway. Upgrade it first."
         return RequestError(message, None, Reason.SERVICE_DOWN)
 
     async def close(self) -> None:

@@ -17,6 +17,7 @@ from ..client import AsyncGenerationClient, AsyncRenderClient, CallError
 from ..core.errors import Reason, RequestError
 from ..core.json_text import write
 from ..core.limits import past_limit
+from ..core.routes import API_OF_PATH
 from ..core.settings import GatewaySettings
 from ..serving.calls import Call
 from ..serving.json_routes import add_sidecar_routes
@@ -58,8 +59,8 @@ class Gateway:
             "return_generation": True,
             "media_payload": f"MEDIA_PAYLOAD_{settings.media_payload.upper()}",
         }
-        for path, api in APIS.items():
-            server.http.add_route("POST", path, partial(self._complete, path), api.error_body)
+        for path, api in API_OF_PATH.items():
+            server.http.add_route("POST", path, partial(self._complete, path), APIS[api].error_body)
         add_sidecar_routes(server.http, self._pass_on)
         server.http.add_route("GET", "/v1/models", self._models)
         server.http.add_route("*", "/v1/responses/{id:.+}", _no_stored_responses)
@@ -113,7 +114,7 @@ class Gateway:
         prefill = _remote_prefill_of(body)
         try:
             rendered = await self._render.call(
-                onward, lambda client: APIS[path].render(client, body, **self._options)
+                onward, lambda client: APIS[API_OF_PATH[path]].render(client, body, **self._options)
             )
             prompts = rendered if isinstance(rendered, list) else [rendered]
             self._check_choices(prompts)
@@ -162,7 +163,9 @@ class Gateway:
                 await unless_stalled(response.write(await _body_of(reply, rest)))
         except CallError as error:
             call.late_error = self._generation.as_refusal(error)
-            await unless_stalled(response.write(APIS[path].error_events(call.late_error)))
+            await unless_stalled(
+                response.write(APIS[API_OF_PATH[path]].error_events(call.late_error))
+            )
         return response
 
 

@@ -99,8 +99,7 @@ class Generation:
             try:
                 await answer.prepare(reserve_choices)
                 async with self._engine.use() as llm, aclosing(answer.stream(llm, taken)) as chunks:
-                    async for deltas, last in chunks:
-                        choices = map(wire.as_choice, deltas)
+                    async for choices, last in chunks:
                         reply = pb.GenerateResponse(request_id=request_id, choices=choices)
                         if last:
                             _complete(reply, answer, call)

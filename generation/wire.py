@@ -1,4 +1,4 @@
-"""Reads and checks the generation service's requests, and writes `Generate`'s replies."""
+"""Reads and checks the generation service's requests."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from tokenside.v1 import generation_pb2 as pb
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..core.errors import Reason, RequestError
-from ..core.generation import Chunking, Delta, GenerationRequest, ImageInput
+from ..core.generation import Chunking, GenerationRequest, ImageInput
 from ..core.json_text import check_is_text, read_object
 from ..core.requests import IMAGE_MODALITIES, Api, Json
 from ..core.results import Fingerprint
@@ -101,22 +101,6 @@ def read_client_request(
     elif api == "messages" or "request_id" not in body:
         headers.setdefault("x-request-id", call_id)
     return api, body, headers | trace
-
-
-def as_choice(delta: Delta) -> pb.Choice:
-    return pb.Choice(
-        index=delta.index,
-        token_ids=delta.token_ids,
-        text=delta.text,
-        content=delta.content,
-        reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCallDelta(index=i, **asdict(c)) for i, c in delta.tool_calls.items()],
-        finish_reason=delta.finish_reason,
-        logprobs=[
-            pb.TokenLogprobs(tokens=[pb.Logprob(token_id=i, text=t, logprob=p) for i, t, p in at])
-            for at in delta.logprobs
-        ],
-    )
 
 
 def _check_fingerprint(prompt: RenderedPrompt, own: Fingerprint) -> None:

@@ -17,7 +17,6 @@ from ..core.faults import internal_error
 from ..core.settings import ServerSettings
 from .access import check_api_key
 from .budget import Budget, Holding
-from .counting import count_soon
 from .stalls import Patience, Stalls
 
 if TYPE_CHECKING:
@@ -47,9 +46,9 @@ class Call(msgspec.Struct):
     facts: dict[str, str | int | float] = {}
     """Goes into the log line and the span, so never a prompt's text."""
     span: Any = None
-    """Set once it has been begun for other servers to continue."""
+    """The call's trace span, once it has been begun for other servers to continue."""
     late_error: RequestError | None = None
-    """One that the client was told of inside a reply that had begun."""
+    """An error that the client was told of inside a stream that had already begun."""
     is_keyless: bool = False
 
     def adopt_id(self, given: object) -> None:
@@ -91,7 +90,7 @@ class Calls:
             )
 
     def onward_headers(self, call: Call) -> dict[str, str]:
-        """With these, what the call asks of others has its ID and is a part of its trace."""
+        """Headers that carry the call's ID and trace into the calls that it makes to others."""
         if self.traces:
             call.span = call.span or self.traces.begin(*_beginning_of(call))
             return {"x-request-id": call.id, **self.traces.headers_within(call.span)}
@@ -143,7 +142,9 @@ class Calls:
 
     def end(self, call: Call, code: str = "OK") -> None:
         seconds = monotonic() - call.start
-        count_soon(self._count, call.method, code, call.model, seconds)
+        count, histogram = self._series(call.method, code, call.model)
+        count.inc()
+        histogram.observe(seconds)
         if self.traces or self._settings.access_log:
             facts = {"request_id": call.id, "code": code, **call.facts}
             if self._by_model:
@@ -153,11 +154,6 @@ class Calls:
                 self.traces.end(span, facts, code != "OK")
             if self._settings.access_log:
                 log.info(call.method, extra={"fields": facts | {"ms": round(seconds * 1e3, 2)}})
-
-    def _count(self, method: str, code: str, model: str, seconds: float) -> None:
-        count, histogram = self._series(method, code, model)
-        count.inc()
-        histogram.observe(seconds)
 
 
 def drop_frames(error: E) -> E:

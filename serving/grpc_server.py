@@ -31,7 +31,8 @@ class GrpcServer:
         self._messages = GrpcMessages(calls)
         self._keyless = KeylessServices(calls, self._messages)
         self.set_healthy = self._keyless.set_healthy
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_lost_client)
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(_is_not_about_a_lost_client)
         self.server = grpc.aio.server(options=list(_options(settings).items()))
 
     def add_service(self, service: ServiceDescriptor, handlers: Mapping[str, Any]) -> None:

@@ -8,12 +8,11 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from ..core.errors import Reason, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls, drop_frames
-from .counting import current_metrics
 from .errors import ErrorShape, error_json, error_response
 from .http_bodies import HttpBodies
 from .memory import MemoryGauge
@@ -162,7 +161,7 @@ class HttpServer:
     async def _metrics(self, _: web.Request) -> web.Response:
         self._memory.refresh_soon()
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        text = current_metrics()
+        text = generate_latest()
         if self.with_other_metrics:
             text = await self.with_other_metrics(text)
         return web.Response(body=text, headers=headers)

@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 
 from ..core.json_text import write
-from ..core.routes import COUNT_TOKENS, SIDECAR_ROUTES
+from ..core.routes import SIDECAR_ROUTES
 from .calls import Call
 from .errors import anthropic_error_json, error_json
 from .http_server import HttpServer
@@ -24,6 +24,6 @@ def add_sidecar_routes(
             body = write({"model": request.query.get("model")})
         return web.Response(body=await answer(path, call, body), content_type="application/json")
 
-    for path, method in SIDECAR_ROUTES.items():
-        errors = anthropic_error_json if path == COUNT_TOKENS else error_json
-        http.add_route(method, path, partial(handle, path), errors)
+    for path, route in SIDECAR_ROUTES.items():
+        errors = anthropic_error_json if path.endswith("/count_tokens") else error_json
+        http.add_route(route.http_method, path, partial(handle, path), errors)

@@ -9,7 +9,6 @@ from time import monotonic
 from typing import Protocol
 
 from ..core.address import Address
-from ..core.heap import keep_freed_memory
 from ..core.output import expect_requests
 from ..core.settings import ServerSettings
 from .calls import Calls
@@ -45,7 +44,6 @@ class Server:
         self._signals = asyncio.Queue[int]()
 
     async def run(self, service: Service) -> None:
-        keep_freed_memory()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, number)
         async with AsyncExitStack() as stack:

@@ -127,7 +127,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused():
     ("module", "absent"),
     [
         ("cli.main", {"grpc", "vllm", "torch", "rich", "aiohttp"}),
-        ("sidecar.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
+        ("sidecar.front.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
         ("gateway.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
         ("client", {"vllm", "torch", "transformers"}),
         ("providers.loading.environment", {"vllm"}),

@@ -15,8 +15,8 @@ from tokenside.core.limits import check_json_values
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.sidecar.front.conversation_key import conversation
-from tokenside.sidecar.ipc.channel import Channel, shared_memory
+from tokenside.sidecar.front.conversation_key import conversation_key
+from tokenside.sidecar.ipc.channel import Channel
 from tokenside.sidecar.ipc.frames import Cancel, ToWorker
 
 from .support.bodies import chat
@@ -126,7 +126,7 @@ def test_turns_of_a_conversation_are_guessed_alike():
     first, second = (f"Question {n}, " + "at some length " * 9 for n in (1, 2))
     for encode in (lambda b: json.dumps(b).encode(), lambda b: to_typed(b).SerializeToString()):
         keys = [
-            conversation(encode(chat(system, *turns)))
+            conversation_key(encode(chat(system, *turns)))
             for turns in ([first], [first, "On"], [second])
         ]
         assert keys[0] == keys[1] != keys[2]
@@ -141,16 +141,12 @@ def test_frames_survive_any_cutting(sizes, step):
         def writelines(self, parts):
             self.extend(b"".join(parts))
 
-        write = bytearray.extend
-
     wire, received = Wire(), []
-    channel = Channel(
-        ToWorker, shared_memory(), lambda h, body: received.append((h.id, bytes(body))), None
-    )
-    channel.connection_made(wire)
+    channel = Channel(ToWorker, lambda head, body: received.append((head.id, body)), None)
+    channel.transport = wire
     sent = [(number, bytes([number]) * size) for number, size in enumerate(sizes)]
     for number, body in sent:
-        channel.send(Cancel(number), [body[:9], body[9:]], may_share=number == 0)
+        channel.send(Cancel(number), body)
     while wire:
         buffer = channel.get_buffer(-1)
         size = min(step, len(buffer), len(wire))

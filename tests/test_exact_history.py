@@ -128,15 +128,12 @@ def test_images_that_come_back(pair):
 
 @on("qwen2.5", "qwen3", "llama3.1")
 def test_tool_lists_that_come_back(pair):
-    def hits():
-        return pair.sidecar.metrics()["tokenside_cache_lookups_total", "tools", "hit"]
-
     city = {"type": "object", "properties": {"city": {"enum": ["Oslo", 1.0]}}}
     shared = {"type": "object", "properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": city}}
     plain, strict = tool(), tool(name="time", strict=True, parameters=city)
     named = {"type": "function", "function": {"name": "weather"}}
-    turns, before = chat(OPENING, answer("Read."), "Go on"), hits()
-    seeds = itertools.count()  # With the same settings, not even the tools would be looked up.
+    turns = chat(OPENING, answer("Read."), "Go on")
+    seeds = itertools.count()
     for tools in ([plain, strict], [strict, plain], [plain], [tool(parameters=shared)], [], None):
         for choice in ("auto", "auto", "required", named, "none", None, "auto"):
             body = turns | {"tools": tools, "tool_choice": choice, "seed": next(seeds)}
@@ -147,7 +144,6 @@ def test_tool_lists_that_come_back(pair):
         before_messages = {"tools": tools} | turns
         pair.renders_if(tools != [] or at_least(0, 34), before_messages, typed=False)
     pair.renders(turns | {"tools": [plain]})
-    assert hits() > before
 
 
 @on("qwen2.5")

@@ -72,34 +72,6 @@ def test_only_the_new_screenshot_is_read(pair, api):
     assert [feature.source for feature in sources] == files
 
 
-def held_images(pair, api, body):
-    """How many of them the front did not send to the worker again."""
-    return pair.lookups(lambda: getattr(pair.client, api)(body)).get("bodies", (0, 0))[0]
-
-
-@on("qwen2.5-vl")
-@pytest.mark.parametrize("api", FORMS)
-def test_which_images_reach_the_worker_only_once(pair, api):
-    first, *later = [photo((140, 140), "png", 100 + 10 * FORMS.index(api) + n) for n in range(5)]
-
-    def held(*screenshots, **fields):
-        return held_images(pair, api, fields | agent(pair, api, first, *screenshots))
-
-    assert held(*later[:2]) == 0
-    assert held(*later[:3]) == 3
-    assert held(*later[1:], temperature=0.5) == 3  # One is dropped, one is new, and all have moved.
-    assert held(*later[1:], cache_salt="another") == 0
-    pair.sidecar.post("/tokenize", agent(pair, "chat", first, *later[1:]))
-    assert held(*later[1:]) == 4
-
-
-@on("qwen2.5-vl")
-def test_a_salt_that_the_front_cannot_see_still_keeps_images_apart(pair):
-    body = agent(pair, "chat", *[photo((130, 130), "png", 320 + n) for n in range(2)])
-    for salt in ("one", "another"):
-        assert held_images(pair, "chat", body | {"cache_salt": salt, "user": "a" * 3000}) == 0
-
-
 @on("qwen2.5-vl")
 @pytest.mark.parametrize("api", FORMS)
 def test_resent_images_that_change_move_or_go(pair, api):
@@ -126,12 +98,11 @@ def test_resent_images_that_change_move_or_go(pair, api):
 
 
 @on("qwen2.5-vl")
-def test_a_held_image_where_the_whole_body_is_needed(pair):
+def test_a_known_image_where_the_whole_body_is_needed(pair):
     files = [photo((130, 130), "png", 300 + n) for n in range(2)]
     body = agent(pair, "chat", *files)
     only_python_reads = json.dumps(body)[:-1].encode() + b', "unknown": NaN}'
     pair.client.chat(body)
-    assert held_images(pair, "chat", only_python_reads) == 2
     expected = pair.client.chat(body)
     assert pair.client.chat(only_python_reads).features == expected.features
     pair.client.chat(body)
@@ -139,19 +110,6 @@ def test_a_held_image_where_the_whole_body_is_needed(pair):
     pair.client.chat(body)
     pair.refuses(body | {"max_tokens": 10**9})
     pair.lays_out(body)
-
-
-@on("qwen2.5-vl")
-def test_an_image_that_the_worker_has_forgotten_is_sent_again(pair):
-    body = agent(pair, "chat", large := photo((750, 750), "png", 310, compress_level=0))
-    expected = pair.client.chat(body)
-    assert held_images(pair, "chat", body) == 1
-    for number in range(16):  # These push out the worker's first turns, and not the front's bodies.
-        pair.client.chat(to_typed(chat([text(str(number)), image(large)])))
-    replies = []
-    counts = pair.lookups(lambda: replies.append(pair.client.chat(body)))
-    assert counts["bodies"] == (0, 0)
-    assert replies == [expected]
 
 
 @on("qwen2.5-vl")

@@ -55,16 +55,6 @@ TRICKY = [
     "{{ tools|tojson|length }}{% endfor %}",
 ]
 # Each adds up several terms that are not all plain text.
-SUMS = [
-    "'<' + m.role|safe + '>' + m.content",
-    "'<' + m.role + '>' + '&'|safe",
-    "'<' + '&'|safe + '>'",
-    "loop.index + 0.1 + 0.2 + 1e16",
-    "[m.role] + ['a' + m.role + 'b'] + [loop.index]",
-    "'<' + ('a' + m.role + '&'|safe) + '>'",
-    "loop.index + 1 - 2 + 3 + 4",
-]
-WRONG_SUMS = ["'a' + m.role + m.absent", "'a' + m.role + loop.index"]
 
 
 @cache
@@ -102,7 +92,7 @@ def resumed_pieces(source, count, histories=1, **traits):
             continue
         earlier = pieces
         pieces, loops = resumable.render(variables, loops)
-        assert "".join(pieces) == expected == resumable.render_once(variables)
+        assert "".join(pieces) == expected
         shares.append(len(set(map(id, pieces)) & set(map(id, earlier))) / max(len(pieces), 1))
     return shares
 
@@ -134,12 +124,6 @@ def test_the_common_templates_skip_most_passes(name):
 @pytest.mark.parametrize("source", TRICKY, ids=range(len(TRICKY)))
 def test_templates_that_look_ahead_or_keep_state(source):
     assert len(resumed_pieces(source, 40)) == 40
-
-
-@pytest.mark.parametrize("terms", SUMS + WRONG_SUMS)
-def test_sums_give_what_adding_term_by_term_does(terms):
-    source = "{% for m in messages %}{{ " + terms + " }}{% endfor %}"
-    assert len(resumed_pieces(source, 3)) == (3 if terms in SUMS else 0)
 
 
 def test_a_loop_that_reads_the_clock_is_never_skipped():

@@ -257,7 +257,7 @@ def test_a_bad_file_stops_a_start(tmp_path, files, words):
 )
 def test_a_file_is_served_only_if_the_sidecar_lets_in_no_more_than_it_would(text, is_enforced):
     server = ServerSettings(api_key=("a", "b"), ssl_certfile="/a.pem", ssl_ca_certs="/ours.pem")
-    assert (not held_to(server, ModelFile("a.yaml", text)).fault) == is_enforced
+    assert (not held_to(server, ModelFile("a.yaml", text.encode())).fault) == is_enforced
 
 
 @pytest.mark.parametrize("command", ["serve", "generate", "up"])

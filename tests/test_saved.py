@@ -122,7 +122,7 @@ def test_a_cut_gzip_file_gives_what_it_has(read):
     lines = "".join(json.dumps(chat(str(number))) + "\n" for number in range(5000))
     *requests, end = read(gzip.compress(lines.encode())[:-2000])
     assert len([one for one in requests if isinstance(one, Saved)]) > 3000
-    assert "gzip file is cut" in end.problem
+    assert "file is cut" in end.problem
 
 
 def test_an_empty_file(read):

@@ -17,7 +17,7 @@ from .support.bodies import chat, look, picture, prose
 from .support.folders import ROOT
 from .support.next_vllm import VERSION, next_vllm
 from .support.pair import SETUPS, on
-from .support.processes import Sidecar, tokenside
+from .support.processes import SIDECAR, Sidecar, tokenside
 
 # Some fail an import, and some only the first call.
 RENAMED = {
@@ -65,7 +65,9 @@ print(*vars(parse_flags(["model"])[1]))
 @on("gpt-oss")
 def test_variables_that_change_tokens_change_the_fingerprint(pair, env):
     body = chat({"role": "system", "content": "Be brief."}, "Hi")
-    with Sidecar(pair.model, *SETUPS[pair.name][1], "--no-fast-paths", env=env) as sidecar:
+    with Sidecar(
+        pair.model, *SETUPS[pair.name][1], "--no-fast-paths", env=env, launcher=SIDECAR
+    ) as sidecar:
         other, usual = sidecar.client.chat(body), pair.client.chat(body)
     assert other.token_ids != usual.token_ids
     assert other.fingerprint.template != usual.fingerprint.template
@@ -80,7 +82,7 @@ def test_a_tested_version_has_every_fast_path_and_no_warning(pair):
 @on("smolvlm")
 def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair, tmp_path):
     model, flags, _ = SETUPS[pair.name]
-    with Sidecar(model, *flags, env=next_vllm(tmp_path, RENAMED)) as sidecar:
+    with Sidecar(model, *flags, env=next_vllm(tmp_path, RENAMED), launcher=SIDECAR) as sidecar:
         assert f"WARNING vLLM {VERSION} is untested" in sidecar.log
         off = {p.name: p.reason for p in sidecar.client.model_info().fast_paths if not p.enabled}
         assert off.keys() == {"history", "reply", "image_layout", "block_hashes"}

@@ -34,8 +34,7 @@ class Child:
     def __init__(self, args: Sequence[str], show: Callable[[Json], None]) -> None:
         """`show` gets each line that the child logs, from another thread."""
         self.ready = False
-        self.settled = threading.Event()
-        """Set when it is ready, or has ended."""
+        self.is_ready_or_ended = threading.Event()
         self._failure: list[str] = []
         hidden = ("VLLM_API_KEY", *(f"TOKENSIDE_{name}" for name in _NOT_INHERITED))
         prctl = ctypes.CDLL(None).prctl
@@ -80,8 +79,8 @@ class Child:
             show(record)
             if message.startswith("Ready after"):
                 self.ready = True
-                self.settled.set()
-        self.settled.set()
+                self.is_ready_or_ended.set()
+        self.is_ready_or_ended.set()
 
 
 @contextmanager
@@ -108,7 +107,7 @@ def private_sidecar(model: str, flags: Sequence[str] = ()) -> Iterator[str]:
         child = Child(["serve", model, *listeners, *for_a_private_server(flags, folder)], show)
         try:
             with status:
-                child.settled.wait()
+                child.is_ready_or_ended.wait()
             if not child.ready:
                 raise child.failure()
             yield address

@@ -11,6 +11,7 @@ from pathlib import Path
 from ...core.errors import FatalError
 from ...core.model_files import ModelFile, take_config
 from ...core.settings import ServerSettings
+from ..options import Flags
 
 _ACCESS_KEYS = (
     "api-key",
@@ -31,19 +32,15 @@ _SERVER_KEYS = (
 )
 
 
-def read_config(parser: argparse.ArgumentParser, args: argparse.Namespace, file: ModelFile) -> None:
+def read_config(flags: Flags, args: argparse.Namespace, file: ModelFile) -> None:
     """Fills each of those flags that was not given from the file, if the command has the flag."""
     for key, value in file.settings().items():
-        name = key.replace("-", "_")
-        if key not in _SERVER_KEYS or vars(args).get(name, "no such flag") is not None:
-            continue
+        source = f"{key} in {file.name}"
         if key == "api-key":
-            args.api_key = _as_list(value)
-        elif isinstance(value, bool):
-            vars(args)[name] = value
-        elif value is not None:
-            text = json.dumps(value) if isinstance(value, list) else value
-            vars(args)[name] = vars(parser.parse_args([f"--{key}={text}"]))[name]
+            flags.fill(args, "--api-key", _as_list(value), source)
+        elif key in _SERVER_KEYS and f"--{key}" in flags.declared and value is not None:
+            text = json.dumps(value) if isinstance(value, list) else str(value)
+            flags.fill(args, f"--{key}", [text], source)
 
 
 def held_to(server: ServerSettings, file: ModelFile) -> ModelFile:

@@ -3,12 +3,15 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from ...core.errors import FatalError
 from ...core.logs import configure_logs
 from ...core.output import capturing_output
 from ...core.settings import GatewaySettings, LogSettings
-from ..options import Group, add_server_flags, bounded, json_strings, pick, server_settings
+from ..options import Flags, bounded, pick
 from ..tools.connect import add_tls_flags, credentials
+from .server_flags import add_server_flags, server_settings
 
 if TYPE_CHECKING:
     from ...gateway.service import Gateway
@@ -22,16 +25,20 @@ For several replicas, give a DNS name that has all their addresses: dns:///NAME:
 Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--render", metavar="ADDRESS", help="the sidecar's gRPC address")
-    parser.add_argument("--generate", metavar="ADDRESS", help="the generation service's")
-    parser.add_argument("--backend-api-key", metavar="KEY", help="the key that both take")
-    add_tls_flags(parser)
-    add_front_flags(parser)
+def json_strings(text: str) -> list[str]:
+    return msgspec.json.decode(text, type=list[str])  # Its errors are ValueErrors.
 
 
-def add_front_flags(parser: argparse.ArgumentParser) -> None:
-    add = Group(parser, "the gateway", GatewaySettings).add
+def add_flags(flags: Flags) -> None:
+    flags.add("--render", "ADDRESS", "the sidecar's gRPC address")
+    flags.add("--generate", "ADDRESS", "the generation service's")
+    flags.add("--backend-api-key", "KEY", "the key that both take")
+    add_tls_flags(flags)
+    add_front_flags(flags)
+
+
+def add_front_flags(flags: Flags) -> None:
+    add = flags.section("the gateway", GatewaySettings)
     add(
         "--media-payload",
         "{source,tensors}",
@@ -40,12 +47,12 @@ def add_front_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-choices", "N", "a request's prompts times its n", type=bounded(int, 1))
     add("--enable-scale-out", None, "serve the /render and /derender routes too")
-    add = Group(parser, "web pages of other origins (a LIST is in JSON)", GatewaySettings).add
+    add = flags.section("web pages of other origins (a LIST is in JSON)", GatewaySettings)
     add("--allowed-origins", "LIST", "those that may call (default: none)", type=json_strings)
     add("--allowed-methods", "LIST", "their methods (default: all)", type=json_strings)
     add("--allowed-headers", "LIST", "their headers (default: all)", type=json_strings)
     add("--allow-credentials", None, "they may send cookies")
-    add_server_flags(parser, grpc=None, http="127.0.0.1:8000")
+    add_server_flags(flags, grpc=None, http="127.0.0.1:8000")
 
 
 def build(

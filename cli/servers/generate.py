@@ -7,7 +7,8 @@ from ...core.logs import configure_logs
 from ...core.model_files import take_config
 from ...core.output import capturing_output
 from ...core.settings import GenerationSettings, LogSettings
-from ..options import Group, add_server_flags, bounded, pick, server_settings, shutdown_flag
+from ..options import Flags, bounded, pick
+from .server_flags import add_server_flags, server_settings, shutdown_flag
 
 SUMMARY = "run the generation service"
 USAGE = "MODEL [flags] [vLLM's flags]"
@@ -18,9 +19,9 @@ With no GPU it runs on the CPU, which is for trying out and testing.
 Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(flags: Flags) -> None:
     count = bounded(int, 1)
-    add = Group(parser, "generating", GenerationSettings).add
+    add = flags.section("generating", GenerationSettings)
     add("--require-gpu", None, "fail at start if there is no GPU")
     add("--max-concurrency", "N", "calls that may be open at once", type=count)
     add("--max-decoded-pixels", "N", "pixels in an image's source", type=count)
@@ -32,11 +33,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=bounded(float, 0),
     )
     add("--hash-model", "NAME", "the sidecar's model string, if it differs from MODEL")
-    add = Group(parser, "chunks (the first token always leaves at once)", Chunking).add
+    add = flags.section("chunks (the first token always leaves at once)", Chunking)
     add("--chunk-min", "TOKENS", "the size of the second reply", type=count)
     add("--chunk-factor", "X", "how fast replies grow", type=bounded(float, 1))
     add("--chunk-max", "TOKENS", "the size at which they stop", type=count)
-    add_server_flags(parser, grpc="127.0.0.1:50052", http="127.0.0.1:8001", max_body_mb=512)
+    add_server_flags(flags, grpc="127.0.0.1:50052", http="127.0.0.1:8001", max_body_mb=512)
 
 
 def run(args: argparse.Namespace, vllm_args: list[str]) -> int:

@@ -11,8 +11,9 @@ from ...core.logs import configure_logs
 from ...core.model_files import ModelFile, read_folder, take_config
 from ...core.output import capturing_output
 from ...core.settings import Limits, LogSettings, QueueSettings, RenderSettings
-from ..options import Group, add_server_flags, bounded, pick, server_settings
+from ..options import Flags, bounded, pick
 from .config_access import held_to
+from .server_flags import add_server_flags, server_settings
 
 SUMMARY = "run the render sidecar"
 USAGE = "(MODEL | --config FILE | --models DIR) [flags] [vLLM's flags]"
@@ -25,9 +26,9 @@ Each flag below but --port can also be set as TOKENSIDE_<FLAG>."""
 _MAX_DEFAULT_WORKERS = 8
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(flags: Flags) -> None:
     count, size = bounded(int, 1), bounded(float, 0.001)
-    add = Group(parser, "rendering", RenderSettings).add
+    add = flags.section("rendering", RenderSettings)
     add("--models", "DIR", "serve a model for each of vLLM's --config files in it, and follow them")
     add("--workers", "N", "processes (default: the usable CPUs, at most 8)", type=count)
     add("--no-fast-paths", None, "render everything with stock vLLM")
@@ -40,7 +41,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--cache-mb", "MIB", "one budget for all workers' caches", type=bounded(float, 0))
 
-    add = Group(parser, "limits on a request", Limits).add
+    add = flags.section("limits on a request", Limits)
     add("--max-json-depth", "N", "levels of nesting", type=count)
     add("--max-json-values", "N", "values in its JSON, such as token IDs", type=count)
     add("--max-messages", "N", "messages in a chat", type=count)
@@ -62,15 +63,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=lambda host: host.lower().strip("[]"),
     )
 
-    add = Group(parser, "load", QueueSettings).add
+    add = flags.section("load", QueueSettings)
     add("--max-queue", "N", "requests that may wait for a worker", type=count)
     add("--render-timeout", "SECONDS", "then the render ends, with its worker", type=size)
     add("--audit-every", "N", "check one request in N against stock vLLM", type=bounded(int, 0))
 
-    add = Group(parser, "adapters", QueueSettings).add
+    add = flags.section("adapters", QueueSettings)
     add("--lora-from", "URL", "follow those that this vLLM server lists", action="append")
     add("--lora-api-key", "KEY", "its key (default: the first --api-key)")
-    add_server_flags(parser, grpc="127.0.0.1:50051", http="127.0.0.1:8000")
+    add_server_flags(flags, grpc="127.0.0.1:50051", http="127.0.0.1:8000")
 
 
 def run(args: argparse.Namespace, vllm_args: list[str]) -> int:

@@ -15,10 +15,11 @@ from ...core.logs import configure_logs
 from ...core.output import capturing_output
 from ...core.requests import Json
 from ...core.settings import MAX_CHOICES, LogSettings
-from ..options import pick, server_settings, shutdown_flag
+from ..options import pick
 from . import gateway
 from .children import Child
 from .config_access import for_a_private_server
+from .server_flags import server_settings, shutdown_flag
 
 if TYPE_CHECKING:
     from ...serving.server import Service

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
-from ..options import bounded
+from ..options import Flags, bounded
 from .file_args import add_api_flag
 
 if TYPE_CHECKING:
@@ -17,28 +17,26 @@ if TYPE_CHECKING:
     from .misses.prompts import Prompts
 
 
-def add_connect_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="load this hub name or folder; takes vLLM's flags too")
-    parser.add_argument("--server", metavar="ADDRESS", help="or call HOST:PORT or unix:PATH")
-    parser.add_argument("--api-key", metavar="KEY", help="the server's key")
-    add_tls_flags(parser)
+def add_connect_flags(flags: Flags) -> None:
+    flags.add("--model", "MODEL", "load this hub name or folder; takes vLLM's flags too")
+    flags.add("--server", "ADDRESS", "or call HOST:PORT or unix:PATH")
+    flags.add("--api-key", "KEY", "the server's key")
+    add_tls_flags(flags)
 
 
-def add_cache_report_flags(parser: argparse.ArgumentParser) -> None:
+def add_cache_report_flags(flags: Flags) -> None:
     """Those of `diff` and `reuse`."""
-    add_connect_flags(parser)
+    add_connect_flags(flags)
     text = "the engine's (default: the server's, else 16)"
-    parser.add_argument("--block-size", metavar="TOKENS", type=bounded(int, 1, 1 << 20), help=text)
-    add_api_flag(parser)
-    parser.add_argument("--json", action="store_true", default=None, help="print one JSON object")
+    flags.add("--block-size", "TOKENS", text, type=bounded(int, 1, 1 << 20))
+    add_api_flag(flags)
+    flags.add("--json", None, "print one JSON object")
 
 
-def add_tls_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tls-ca", metavar="FILE", help="call with TLS, trusting these authorities"
-    )
-    parser.add_argument("--tls-cert", metavar="FILE", help="a client certificate, for mutual TLS")
-    parser.add_argument("--tls-key", metavar="FILE", help="its private key")
+def add_tls_flags(flags: Flags) -> None:
+    flags.add("--tls-ca", "FILE", "call with TLS, trusting these authorities")
+    flags.add("--tls-cert", "FILE", "a client certificate, for mutual TLS")
+    flags.add("--tls-key", "FILE", "its private key")
 
 
 def credentials(args: argparse.Namespace) -> "grpc.ChannelCredentials | None":

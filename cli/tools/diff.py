@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
 from ...core.requests import Api
+from ..options import Flags
 from .connect import add_cache_report_flags, hashed_prompts
 from .file_args import split_files
 from .saved import Saved, SavedFile, Unreadable
@@ -22,8 +23,8 @@ A and B are files of one request each. Shows how many tokens and cache blocks th
 difference, and the part of the request that causes it."""
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_cache_report_flags(parser)
+def add_flags(flags: Flags) -> None:
+    add_cache_report_flags(flags)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

@@ -1,21 +1,19 @@
 """Tells a command's files from the values of vLLM's flags, whose kinds only vLLM knows."""
 
-import argparse
 import os
 import re
 
 from ...core.errors import FatalError
+from ..options import Flags
 
 _SWITCH = re.compile("--(enable|disable|no|trust|enforce|skip|exclude)-|.*-only$")
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".log", ".gz")
 
 
-def add_api_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--api",
-        choices=("chat", "completion", "messages", "responses"),
-        help="the API of a body whose url and shape do not tell it",
-    )
+def add_api_flag(flags: Flags) -> None:
+    apis = "chat", "completion", "messages", "responses"
+    text = "the API of a body whose url and shape do not tell it"
+    flags.add("--api", f"{{{','.join(apis)}}}", text, choices=apis)
 
 
 def split_files(rest: list[str], least: int, most: int) -> tuple[list[str], list[str]]:

@@ -45,7 +45,7 @@ def json_objects(file: io.BufferedReader, is_record: Callable[[Json], bool]) -> 
         else:
             yield Found(line, item, "a request is a JSON object" + _skip(cursor, is_record))
     if cursor.damage:
-        yield Found(cursor.line, 1, f"the gzip file is cut or damaged here: {cursor.damage}")
+        yield Found(cursor.line, 1, f"the file is cut or damaged here: {cursor.damage}")
 
 
 class _Cursor:
@@ -101,9 +101,8 @@ class _Cursor:
         try:
             data = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
             encoding = json.detect_encoding(data.peek(4)[:4])
-            errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-            yield from io.TextIOWrapper(data, encoding, errors)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            yield from io.TextIOWrapper(data, encoding, "surrogateescape")
+        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
             self.damage = str(error)
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
+from ..options import Flags
 from .connect import add_connect_flags, sidecar
 from .file_args import add_api_flag, split_files
 from .saved import Saved, SavedFile, report
@@ -19,12 +20,10 @@ holds chat, completion, Anthropic or Responses requests, as JSON or JSON Lines. 
 is unreadable or refused."""
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_connect_flags(parser)
-    add_api_flag(parser)
-    parser.add_argument(
-        "--json", action="store_true", default=None, help="print a line of JSON for each prompt"
-    )
+def add_flags(flags: Flags) -> None:
+    add_connect_flags(flags)
+    add_api_flag(flags)
+    flags.add("--json", None, "print a line of JSON for each prompt")
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

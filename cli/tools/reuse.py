@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
 from ...core.requests import Json
+from ..options import Flags
 from .connect import add_cache_report_flags, hashed_prompts
 from .file_args import split_files
 from .saved import SavedFile
@@ -27,8 +28,8 @@ Exits with 1, after the report, if a line was unreadable or refused."""
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_cache_report_flags(parser)
+def add_flags(flags: Flags) -> None:
+    add_cache_report_flags(flags)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ...core.api_shapes import api_of
 from ...core.errors import FatalError, printable
 from ...core.samples import image_sample, text_samples
+from ..options import Flags
 from .connect import add_connect_flags, sidecar
 from .file_args import add_api_flag, split_files
 from .saved import Saved, SavedFile, Unreadable, report
@@ -29,14 +30,12 @@ versions of vLLM differ, or if a request of FILE is unreadable or refused by bot
 It generates nothing, but for a few single tokens under --kv-events."""
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--vllm", metavar="URL", help="the engine, such as http://localhost:8000")
-    parser.add_argument("--vllm-api-key", metavar="KEY", help="its key")
-    parser.add_argument(
-        "--kv-events", metavar="ADDRESS", help="check block hashes too, against its events here"
-    )
-    add_connect_flags(parser)
-    add_api_flag(parser)
+def add_flags(flags: Flags) -> None:
+    flags.add("--vllm", "URL", "the engine, such as http://localhost:8000")
+    flags.add("--vllm-api-key", "KEY", "its key")
+    flags.add("--kv-events", "ADDRESS", "check block hashes too, against its events here")
+    add_connect_flags(flags)
+    add_api_flag(flags)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

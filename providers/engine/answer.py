@@ -9,8 +9,10 @@ from vllm.outputs import RequestOutput
 from vllm.tracing import extract_trace_headers
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from tokenside.v1.generation_pb2 import Choice
+
 from ...core.errors import Reason, RequestError
-from ...core.generation import Delta, GenerationRequest, Usage
+from ...core.generation import GenerationRequest, Usage
 from ...core.requests import Json
 from ..loading.adapters import adapter_for
 from ..upstream.stock.refusals import blaming_the_request
@@ -54,7 +56,7 @@ class Answer:
 
     async def stream(
         self, engine: AsyncLLM, taken: Callable[[], None] = lambda: None
-    ) -> AsyncGenerator[tuple[list[Delta], bool]]:
+    ) -> AsyncGenerator[tuple[list[Choice], bool]]:
         """Gives each chunk, and whether it is the last. `taken` is as for `outputs_of`."""
         self._engine, request = engine, self._request
         sizes = request.chunking.sizes()
@@ -101,6 +103,6 @@ class Answer:
     def _longest(self) -> int:
         return max(len(choice.pending.token_ids) for choice in self._choices)
 
-    def _take(self) -> list[Delta]:
+    def _take(self) -> list[Choice]:
         deltas = (choice.take() for choice in self._choices)
         return [delta for delta in deltas if delta.token_ids or delta.text or delta.finish_reason]

@@ -7,7 +7,9 @@ from vllm.entrypoints.serve.utils.tool_calls_utils import resolve_finish_reason
 from vllm.outputs import CompletionOutput
 from vllm.renderers.online_derenderer import OnlineDerenderer
 
-from ...core.generation import Delta, GenerationRequest, ToolCallDelta
+from tokenside.v1.generation_pb2 import Choice
+
+from ...core.generation import GenerationRequest
 from ..upstream.generation.requests import parse_whole_answer
 
 
@@ -24,20 +26,18 @@ class ChoiceParser:
             )
             if not request.whole:
                 self._stream = parsers.make_stream_processor(self._chat, self._earlier_calls)
-        self.pending = Delta(index)
+        self.pending = Choice(index=index)
+        """What the choice has gained since the last reply."""
 
     def add(self, output: CompletionOutput) -> None:
         delta = self.pending
-        delta.token_ids += output.token_ids
+        delta.token_ids.extend(output.token_ids)
         delta.text += output.text
         delta.finish_reason = output.finish_reason or ""
-        delta.logprobs += (
-            [
-                (token, one.decoded_token or "", max(one.logprob, -9999.0))
-                for token, one in at.items()
-            ]
-            for at in output.logprobs or ()
-        )
+        for candidates in output.logprobs or ():
+            add = delta.logprobs.add().tokens.add
+            for token, one in candidates.items():
+                add(token_id=token, text=one.decoded_token, logprob=max(one.logprob, -9999.0))
         if self._stream:
             message, reason = self._stream.step(
                 output.text, list(output.token_ids), output.finish_reason, self._prompt
@@ -50,11 +50,11 @@ class ChoiceParser:
         elif output.finish_reason:
             self._parse_whole(delta)
 
-    def take(self) -> Delta:
-        delta, self.pending = self.pending, Delta(self.pending.index)
+    def take(self) -> Choice:
+        delta, self.pending = self.pending, Choice(index=self.pending.index)
         return delta
 
-    def _parse_whole(self, delta: Delta) -> None:
+    def _parse_whole(self, delta: Choice) -> None:
         assert self._chat
         message = parse_whole_answer(
             self._parsers,
@@ -62,7 +62,7 @@ class ChoiceParser:
             self._prompt,
             self._earlier_calls,
             delta.text,
-            delta.token_ids,
+            delta.token_ids[:],
         )
         self._add_message(message)
         delta.finish_reason = resolve_finish_reason(
@@ -73,11 +73,12 @@ class ChoiceParser:
         """Takes a `DeltaMessage`, or a whole `ChatMessage`, whose calls have no index."""
         delta = self.pending
         if message.content is not None:
-            delta.content = (delta.content or "") + message.content
+            delta.content += message.content
         delta.reasoning += message.reasoning or ""
         for position, call in enumerate(message.tool_calls):
             index = position if self._whole else call.index
-            part = delta.tool_calls.setdefault(index, ToolCallDelta())
+            earlier = [part for part in delta.tool_calls if part.index == index]
+            part = earlier[0] if earlier else delta.tool_calls.add(index=index)
             part.id = call.id or part.id
             if call.function:
                 part.name += call.function.name or ""

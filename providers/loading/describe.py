@@ -60,6 +60,7 @@ def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
 
 
 def _template(online: OnlineRenderer) -> object:
+    harmony = envs.VLLM_SYSTEM_START_DATE, envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS
     return [
         type(online.renderer).__name__,
         chat_templates(online),
@@ -67,14 +68,8 @@ def _template(online: OnlineRenderer) -> object:
         online.default_chat_template_kwargs,
         online.reasoning_effort_map,
         online.exclude_tools_when_tool_choice_none,
-        *(_harmony_settings() if online.use_harmony else ()),
+        *(harmony if online.use_harmony else ()),
     ]
-
-
-def _harmony_settings() -> list[object]:
-    """Empty if both are unset, which leaves the digest as earlier versions have it."""
-    settings = [envs.VLLM_SYSTEM_START_DATE, envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS]
-    return settings if any(settings) else []
 
 
 def _processor(renderer: BaseRenderer) -> object:

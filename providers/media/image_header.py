@@ -1,24 +1,18 @@
 """Reads an image's header, and tells whether it says all that vLLM would learn by decoding."""
 
-from contextlib import suppress
 from io import BytesIO
 from math import prod
 
-from cachetools import FIFOCache
 from PIL import Image
 from vllm.multimodal.image import open_image
 from vllm.multimodal.media import ImageMediaIO, MediaWithBytes
 
 from ...core.fast_paths import StepAside
-from ..upstream.media.image_loader import is_plain_rgb, load_without_pixels, plain_image
+from ..upstream.media.image_loader import load_without_pixels
 from ..upstream.media.pixelless_image import PixellessImage
 from .connector import FileIO
-from .jpeg import check_jpeg, read_header
+from .jpeg import check_jpeg
 from .png import with_late_chunks
-
-_PLAIN_HEADERS = FIFOCache[bytes, None](64)
-_LONGEST_PLAIN_HEADER_BYTES = 2048
-_MOST_PIXELS_FOR_PILLOW = 80_000_000  # Beyond some such number it objects to the size itself.
 
 
 class HeaderImageIO(FileIO):
@@ -29,25 +23,13 @@ class HeaderImageIO(FileIO):
 
     def load_bytes(self, data: bytes) -> MediaWithBytes:
         loader = self._loader
-        image = _with_a_known_header(data, loader) or _opened_by_pillow(data, loader)
+        image = _opened_by_pillow(data, loader)
         if image is None or (pixels := prod(image.media.size)) > self._max_pixels:
-            return loader.load_bytes(data)  # Which refuses it in vLLM's words.
+            return loader.load_bytes(data)  # vLLM's loader refuses it, in its own words.
         if budget := loader.decoded_budget:
             loader.decoded_budget = None  # So that a later decode is not charged again.
             budget.charge(pixels * 4)
         return image
-
-
-def _with_a_known_header(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:
-    """An encoder that adds no metadata begins all its JPEG files alike, but for their size."""
-    if _format_of(data) != "JPEG":
-        return None
-    with suppress(StepAside):
-        size, header, first_scan = read_header(data)
-        if header in _PLAIN_HEADERS and 0 < prod(size) < _MOST_PIXELS_FOR_PILLOW:
-            check_jpeg(data, first_scan, trusts_last_bytes=True)
-            return plain_image(size, data, loader)
-    return None
 
 
 def _opened_by_pillow(data: bytes, loader: ImageMediaIO) -> MediaWithBytes | None:
@@ -77,10 +59,7 @@ def _judged_by_header(opened: Image.Image, data: bytes, loader: ImageMediaIO) ->
             image = load_without_pixels(opened, data, loader)
             # vLLM takes some damaged files, and then does not turn them.
             is_plain = image.media.size == opened.size and "progressive" not in opened.info
-            _, header, first_scan = read_header(data)
-            check_jpeg(data, first_scan, trusts_last_bytes=is_plain)
-            if is_plain and is_plain_rgb(opened) and len(header) < _LONGEST_PLAIN_HEADER_BYTES:
-                _PLAIN_HEADERS[header] = None
+            check_jpeg(data, trusts_last_bytes=is_plain)
             return image
         case "PNG":
             return load_without_pixels(with_late_chunks(opened, data), data, loader)

@@ -14,38 +14,29 @@ _BETWEEN_SCANS = {_HUFFMAN_TABLE, _SCAN, _QUANTIZATION_TABLE, _RESTART_INTERVAL}
 _FIRST_RESTART = 0xD0
 _MOST_LATE_MARKERS = 200  # A progressive file has about twenty.
 _BLOCK_BYTES = 128 << 10
-_SIZE_IN_FRAME = 5
 
 
-def check_jpeg(data: bytes, first_scan: int, trusts_last_bytes: bool) -> None:
+def check_jpeg(data: bytes, trusts_last_bytes: bool) -> None:
     """Raises `StepAside` unless the picture is whole. Anything may follow it, such as a clip."""
+    first_scan = _end_of_header(data)
     seems_whole = trusts_last_bytes and data.endswith(_LAST_BYTES)
     if not (seems_whole or _reaches_its_end(data, first_scan)):
         raise StepAside("cut_short")
 
 
-def read_header(data: bytes) -> tuple[tuple[int, int], bytes, int]:
-    """The picture's size, the rest of the header, and where the first scan begins."""
-    frame, first_scan = _frame_and_first_scan(data)
-    at = frame + _SIZE_IN_FRAME
-    height, width = int.from_bytes(data[at : at + 2]), int.from_bytes(data[at + 2 : at + 4])
-    return (width, height), data[:at] + data[at + 4 : first_scan], first_scan
-
-
-def _frame_and_first_scan(data: bytes) -> tuple[int, int]:
-    position, frame, seen = 2, 0, set[int]()
+def _end_of_header(data: bytes) -> int:
+    position, seen = 2, set[int]()
     while _SCAN not in seen:
         if position + 4 > len(data):
             raise StepAside("odd_file")
         lead, marker, length = struct.unpack_from(">BBH", data, position)
-        if lead != 0xFF or (marker in _FRAMES and frame):
+        if lead != 0xFF or (marker in _FRAMES and seen & _FRAMES):
             raise StepAside("odd_file")
-        frame = position if marker in _FRAMES else frame
         seen.add(marker)
         position += 2 + length
     if not (seen & _HUFFMAN_FRAMES and {_HUFFMAN_TABLE, _QUANTIZATION_TABLE} <= seen):
         raise StepAside("odd_file")
-    return frame, position
+    return position
 
 
 def _reaches_its_end(data: bytes, position: int) -> bool:

@@ -13,8 +13,8 @@ from ...core.settings import Limits
 from ...core.supervision import HEAVY
 from ..loading.adapters import adapter_for, as_request
 from ..loading.optional import if_possible, unavailable
-from .counting import too_long_to_hash
 from .fast.known_blocks import KnownBlocks
+from .long_text import too_long_to_hash
 from .parsed import Parsed
 from .run import Run
 
@@ -45,23 +45,23 @@ class BlockHasher:
         if self._hash_blocks is None:
             raise unavailable("Block hashes")
         _check(how)
-        if any(len(result.token_ids) // 4 > self._most_tokens for result in results):
+        if any(result.token_count > self._most_tokens for result in results):
             raise too_long_to_hash(self._most_tokens)
-        blocks = sum([len(result.token_ids) for result in results]) // 4 // how.block_size
+        blocks = sum(result.token_count for result in results) // how.block_size
         check_reply_size(blocks * _REPLY_BYTES_A_BLOCK, self._limits)
         if blocks > _MOST_LIGHT_BLOCKS:
             run.media.supervisor.expect(HEAVY)
         modalities = results[0].features["mm_hashes"] if results[0].features else {}
         if request.api == "responses":  # vLLM looks for no default adapter there.
             modalities = {}
-        adapter = adapter_for(self._adapters, parsed.body.model, modalities)
+        adapter = adapter_for(self._adapters, parsed.settings.model, modalities)
         adapter = as_request(request.adapter) if request.adapter else adapter
-        salt = parsed.body.cache_salt
+        salt = parsed.settings.cache_salt
         lineage = adapter and (adapter.lora_name, adapter.lora_path), salt
         for result in results:
             hash_rest = partial(self._hash_blocks, result, how, adapter, salt)
             if self._fast:
-                arguments = result, how, lineage, hash_rest, parsed.trail
+                arguments = result, how, lineage, hash_rest, parsed.cached
                 result.block_hashes = run.attempt("block_hashes", self._fast.hash, *arguments)
             try:
                 if result.block_hashes is None:

@@ -6,7 +6,7 @@ import msgspec
 
 from ...core.errors import Reason, RequestError, shorten
 from ...core.json_text import read_body
-from ...core.requests import AbridgedJson, Adapter, RenderRequest, TypedChat
+from ...core.requests import Adapter, RenderRequest, TypedChat
 from ...core.settings import Limits
 from .model import Model
 
@@ -63,18 +63,12 @@ class Catalog:
         raise RequestError(message, "model", Reason.MODEL_NOT_FOUND, kind="NotFoundError")
 
     def _name_in_body(self, request: RenderRequest) -> str | None:
-        if isinstance(body := request.body, bytes | AbridgedJson):
+        if isinstance(body := request.body, bytes):
             with suppress(ValueError, RecursionError):  # Python's parser takes more.
-                return _decode_named(
-                    body if isinstance(body, bytes) else body.without_files()
-                ).model
-        body = request.whole_body()
-        if isinstance(body, TypedChat):
-            name = body.model_name()
+                return _decode_named(body).model
+            name = read_body(body, self.limits).get("model")
         else:
-            name = (read_body(body, self.limits) if isinstance(body, bytes) else body()).get(
-                "model"
-            )
+            name = body.model_name() if isinstance(body, TypedChat) else body().get("model")
         return name if type(name) is str else None
 
     def _index(self) -> None:

@@ -27,9 +27,9 @@ class Converser:
                 run.stepped_aside("history", "download")
             else:
                 with run.attempting("history"):
-                    return self._fast.converse(parsed.messages, params, parsed.trail, run)
+                    return self._fast.converse(parsed.messages, params, parsed.cached, run)
                 run.media.files.clear()
         if not self._has_two_steps:
             return None
-        messages = parsed.plain_messages(spec)
+        messages = parsed.messages_for_vllm(spec)
         return await read_messages(self._renderer, messages, params, parsed.may_wait)

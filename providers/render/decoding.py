@@ -9,7 +9,6 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 from ...core.errors import Reason, RequestError
 from ...core.json_text import read_body
 from ...core.limits import list_length
-from ...core.requests import DecodingRoute
 from ...core.settings import Limits
 from ..loading.optional import if_possible, unavailable
 from .run import Run
@@ -25,8 +24,8 @@ class Decoder:
     def __init__(self, stock: ServingRender, flags: Namespace, limits: Limits) -> None:
         self._stock, self._flags, self._limits = stock, flags, limits
 
-    async def answer(self, route: DecodingRoute, text: bytes, run: Run) -> bytes:
-        if route == "tokenizer_info" and not self._flags.enable_tokenizer_info_endpoint:
+    async def answer(self, path: str, text: bytes, run: Run) -> bytes:
+        if path == "/tokenizer_info" and not self._flags.enable_tokenizer_info_endpoint:
             message = "/tokenizer_info needs --enable-tokenizer-info-endpoint."
             raise RequestError(message, None, Reason.ROUTE_NOT_FOUND)
         if self._routes is None:
@@ -37,7 +36,7 @@ class Decoder:
         if type(state := body.get("stream_state")) is dict:
             replayed = list_length(state.get("output_token_ids"))
             run.media.supervisor.expect(replayed * _SECONDS_A_REPLAYED_TOKEN)
-        return await self._routes.answer(route, body)
+        return await self._routes.answer(path, body)
 
     @cached_property
     def _routes(self) -> "DecodingRoutes | None":

@@ -30,7 +30,7 @@ class LayoutStage:
         self._has_encoder = renderer.model_config.is_encoder_decoder
 
     def image_reader(self, run: Run) -> ImageReader | None:
-        """The fast form needs only the images' headers, so they must not be decoded before it."""
+        """The fast path needs only the images' headers, so they must not be decoded before it."""
         return self._fast.header_reader if self._fast and "image_layout" in run.paths else None
 
     def lay_out(self, prompt: Json, spec: PromptSpec, payload: Payload, run: Run) -> Json:

@@ -15,7 +15,6 @@ from ...core.errors import RequestError
 from ...core.limits import past_limit
 from ...core.settings import MIB, Limits
 from ..media.connector import RequestMedia
-from .counting import bound_of_the_count, too_long_to_hash
 
 Encode = Callable[[str], bytes]
 """Gives packed IDs, with no special tokens around them."""
@@ -37,15 +36,18 @@ _CHARS_A_TOKEN_WORTH_COUNTING = 6
 class PromptEncoder:
     """Encodes the texts of one prompt, and refuses it once they are sure to be too long."""
 
-    def __init__(self, encode: Encode, context: float, media: RequestMedia) -> None:
+    def __init__(
+        self, encode: Encode, context: float, media: RequestMedia, count_limit: float | None
+    ) -> None:
+        """`count_limit` is as in `Run`."""
         self._encode, self._context, self._media = encode, context, media
-        self._bound = bound_of_the_count()
-        self._most_tokens = context if self._bound is None else self._bound
+        self._count_limit = count_limit
+        self._most_tokens = context if self._count_limit is None else self._count_limit
         self._tokens = 0
 
     def encode(self, text: str) -> bytes:
         self.check(text)
-        if self._bound is None or len(text) <= _PART_CHARS:
+        if self._count_limit is None or len(text) <= _PART_CHARS:
             ids = self._encode(text)
         else:
             ids = _encode_in_parts(text, self._encode, self._media.limits)
@@ -67,9 +69,9 @@ class PromptEncoder:
         return len(self._encode(text)) // 4
 
     def _refusal(self) -> RequestError:
-        if self._bound is None:
+        if self._count_limit is None:
             return past_the_context(self._context)
-        return too_long_to_hash(self._bound)
+        return too_long_to_hash(self._count_limit)
 
 
 def context_of(params: TokenizeParams) -> float:
@@ -96,6 +98,11 @@ def past_the_context(context: float) -> RequestError:
         "more. Send less, or set truncate_prompt_tokens.",
         "input_tokens",
     )
+
+
+def too_long_to_hash(most_tokens: float) -> RequestError:
+    what = f"Block hashes are asked for a prompt of over {most_tokens:.0f} tokens"
+    return past_limit(what, "--max-model-len", "options.block_hashes")
 
 
 def _encode_in_parts(text: str, encode: Encode, limits: Limits) -> bytes:

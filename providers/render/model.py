@@ -4,10 +4,11 @@ import logging
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.scale_out.render.serving import ServingRender
@@ -26,10 +27,11 @@ from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, unavailable
 from ..media.urls import has_uuids
 from ..upstream.stock.tokenize_limit import tokenize_limit
-from .counting import counting
+from .block_hashes import BlockHasher
 from .decoding import Decoder
-from .fast.build import FastForms
-from .memory.conversation_cache import Trails
+from .fast.build import FastPaths
+from .memory.conversation_cache import ConversationCache
+from .options import OptionalFields
 from .pipeline import Pipeline
 from .read import Reader
 from .run import Run
@@ -47,7 +49,10 @@ _MAYBE_ABOUT_LENGTH = Reason.INVALID_REQUEST, Reason.LIMIT_EXCEEDED
 
 class Model:
     def __init__(
-        self, settings: RenderSettings, begin: Callable[[str], None], trails: Trails | None = None
+        self,
+        settings: RenderSettings,
+        begin: Callable[[str], None],
+        conversations: ConversationCache | None = None,
     ) -> None:
         """Loads the model, and tells `begin` of each step. Starts no thread, so may be forked."""
         self.settings = settings
@@ -63,11 +68,12 @@ class Model:
             from ..upstream.start_up import process_state
 
             process_state.forget_processor_template(config.model_config.tokenizer)
-        load = _load_for_one_thread if settings.fast_paths else _load_as_it_is
-        renderer = load(config, flags, hash_model)
-        most_tokens = tokenize_limit(flags, config.model_config.max_model_len)
-        guard = partial(guard_tokenizer, renderer, settings.limits, most_tokens)
-        if_possible("the guard of the slow tokenizer", guard)
+        if settings.fast_paths:
+            renderer = _load_for_one_thread(config, flags, hash_model)
+        else:
+            renderer = stock.load_renderer(config, hash_model)
+        self._tokenize_limit = tokenize_limit(flags, config.model_config.max_model_len)
+        self._guard(renderer, count_limit=None)
         self.stock = stock.build_serving(flags, renderer)
         if settings.models:
             process_state.give_own_parser(self.stock.online_renderer)
@@ -87,11 +93,13 @@ class Model:
 
         if settings.fast_paths:
             begin("building the fast paths")
-        self._trails = trails or Trails(settings.cache_bytes("conversations"))
-        self.fast = FastForms(self.stock, settings, self._trails)
-        self.reader = Reader(self.stock, settings, self._trails, self.fast.reader)
-        self._inline_stages = self.fast.build("inline", self._stages)
-        self.pipeline = self._pipeline(self.stock, self._inline_stages)
+        self._conversations = conversations or ConversationCache(
+            settings.cache_bytes("conversations")
+        )
+        self.fast = FastPaths(self.stock, settings, self._conversations)
+        self.reader = Reader(self.stock, settings, self._conversations, self.fast.reader)
+        self.pipeline = self._pipeline(self.stock)
+        self._counting_pipelines: dict[float, Pipeline] = {}
         self.set_paths_off(with_dependents(self.fast.off))
         self.codec = if_possible("Tokenize and Detokenize", self._codec)
         self.decoder = Decoder(self.stock, flags, settings.limits)
@@ -118,35 +126,49 @@ class Model:
 
     async def _count(self, request: RenderRequest, run: Run) -> list[Rendered]:
         context = self.stock.model_config.max_model_len
-        with counting(most_tokens_of_a_count(context) if request.block_hashing else inf):
-            return await self._endless.render(request, run)
+        limit = most_tokens_of_a_count(context) if request.block_hashing else inf
+        if limit not in self._counting_pipelines:
+            from ..upstream.stock.endless import without_context_limit
 
-    @cached_property
-    def _endless(self) -> Pipeline:
-        from ..upstream.stock.endless import without_context_limit
+            serving = without_context_limit(self.stock)
+            self._guard(serving.online_renderer.renderer, limit)
+            self._counting_pipelines[limit] = self._pipeline(serving)
+        return await self._counting_pipelines[limit].render(
+            request, replace(run, count_limit=limit)
+        )
 
-        serving, stages = without_context_limit(self.stock), self._inline_stages
-        return self._pipeline(serving, stages and stages.replying_as(serving, self.fast))
+    def _pipeline(self, serving: ServingRender) -> Pipeline:
+        def stages() -> "Stages":
+            from .stages import Stages
 
-    def _pipeline(self, serving: ServingRender, stages: "Stages | None") -> Pipeline:
-        limits = self.settings.limits
-        return Pipeline(serving, self.reader, stages, self.fast, self.info.hashing, limits)
+            return Stages(serving, self._named_media, self.fast)
+
+        limits, context = self.settings.limits, self.info.max_model_len
+        adapters, tokenizer = (
+            serving.models.lora_requests,
+            serving.online_renderer.renderer.tokenizer,
+        )
+        hasher = BlockHasher(self.info.hashing, context, adapters, limits, self.fast.blocks)
+        options = OptionalFields(tokenizer, limits)
+        return Pipeline(serving, self.reader, self.fast.build("inline", stages), hasher, options)
+
+    def _guard(self, renderer: BaseRenderer, count_limit: float | None) -> None:
+        arguments = renderer, self.settings.limits, self._tokenize_limit, count_limit
+        if_possible("the guard of the slow tokenizer", partial(guard_tokenizer, *arguments))
 
     def set_paths_off(self, paths_off: dict[str, str]) -> None:
         self.info.paths_off, self.paths_on = paths_off, ALL_PATHS.difference(paths_off)
 
     def names(self) -> set[str]:
-        """By which a request may ask for it."""
+        """The names by which a request may ask for the model or its adapters."""
         return {*self.info.served_names, *self.stock.models.lora_requests}
 
     def follow(self, adapters: list[Adapter]) -> None:
-        """Takes these beside those that its flags declare, or in their place."""
-        known, wanted = (
-            self.stock.models.lora_requests,
-            {one.name: as_request(one) for one in adapters},
-        )
+        """Takes an engine's adapters. One with a declared adapter's name replaces that."""
+        known = self.stock.models.lora_requests
+        wanted = {one.name: as_request(one) for one in adapters}
         if self.fast.reader and known.keys() - wanted.keys() - self._declared.keys():
-            self.fast.reader.forget_settings()  # They have passed the check of the model's name.
+            self.fast.reader.settings.forget()  # Some may name an adapter that is gone.
         known.clear()
         known.update(self._declared | wanted)
 
@@ -155,19 +177,10 @@ class Model:
 
         return NamedMedia(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
 
-    def _stages(self) -> "Stages":
-        from .stages import Stages
-
-        return Stages(self.stock, self._named_media, self.fast)
-
     def _codec(self) -> "TextCodec":
         from .text import TextCodec
 
-        return TextCodec(self.stock, self.fast.tokenizer, self._trails)
-
-
-def _load_as_it_is(config: VllmConfig, _flags: Namespace, hash_model: str) -> BaseRenderer:
-    return stock.load_renderer(config, hash_model)
+        return TextCodec(self.stock, self.fast.tokenizer, self._conversations)
 
 
 def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) -> BaseRenderer:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from ...core.errors import RequestError
-from ...core.json_text import write_ids
 from ...core.limits import check_reply_size, check_value_count
 from ...core.packed_ids import PackedIds
 from ...core.requests import IMAGE_MODALITIES, RenderRequest
@@ -11,43 +10,38 @@ from ...core.results import Rendered
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
 from ..upstream.stock.refusals import blaming_the_request
-from .fast.printed_ids import PrintedIds
 from .parsed import Parsed
 from .run import Run
 from .sampling import set_by_client
 
 
 class OptionalFields:
-    def __init__(self, tokenizer: Any, limits: Limits, printed_ids: PrintedIds) -> None:
-        self._tokenizer, self._limits, self._printed_ids = tokenizer, limits, printed_ids
+    def __init__(self, tokenizer: Any, limits: Limits) -> None:
+        self._tokenizer, self._limits = tokenizer, limits
 
     def add_fields(
         self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
     ) -> None:
-        body = parsed.body
+        settings = parsed.settings
         for result in results:
-            result.model = request.adapter.name if request.adapter else body.model
+            result.model = request.adapter.name if request.adapter else settings.model
             result.cache_salt, result.omit_ids = parsed.cache_salt, request.omit_ids
-            if request.want_ids_as_json:
-                arguments = result.token_ids, parsed.trail
-                result.ids_as_json = run.attempt("reply", self._printed_ids.print, *arguments)
-                result.ids_as_json = result.ids_as_json or write_ids(result.token_ids)
-            if request.only_tokens and vars(body).get("return_token_strs"):
+            if request.only_tokens and vars(settings).get("return_token_strs"):
                 result.token_strings = self._token_strings(result)
             if request.want_text:
                 result.text = self._text(result)
             if request.want_generation:
-                result.set_by_client = set_by_client(body)
+                result.set_by_client = set_by_client(settings)
             if result.features and parsed.payload == "metadata":
                 result.features["kwargs_data"] = None  # See `mm_payload_for`.
             if result.features and parsed.payload in ("source", "tensors"):
                 result.uuids = run.media.image_uuids
             if result.features and parsed.payload == "source":
                 check_reply_size(sum(map(len, run.media.image_files)), self._limits)
-                _add_sources(result, body, run.media)
+                _add_sources(result, settings, run.media)
 
     def _token_strings(self, result: Rendered) -> list[str]:
-        check_value_count(len(result.token_ids) // 4, self._limits)
+        check_value_count(result.token_count, self._limits)
         pieces = self._tokenizer.convert_ids_to_tokens(PackedIds(result.token_ids)[:])
         return [one.decode(errors="replace") if type(one) is bytes else one for one in pieces]
 
@@ -56,7 +50,7 @@ class OptionalFields:
             return self._tokenizer.decode(PackedIds(result.token_ids)[:], skip_special_tokens=False)
 
 
-def _add_sources(result: Rendered, body: Any, media: RequestMedia) -> None:
+def _add_sources(result: Rendered, settings: Any, media: RequestMedia) -> None:
     assert result.features
     counts = {modality: len(some) for modality, some in result.features["mm_hashes"].items()}
     if not any(counts == {modality: len(media.image_files)} for modality in IMAGE_MODALITIES):
@@ -66,5 +60,5 @@ def _add_sources(result: Rendered, body: Any, media: RequestMedia) -> None:
             "options.media_payload",
         )
     result.sources = media.image_files
-    result.mm_processor_kwargs = vars(body).get("mm_processor_kwargs")
-    result.media_io_kwargs = vars(body).get("media_io_kwargs")
+    result.mm_processor_kwargs = vars(settings).get("mm_processor_kwargs")
+    result.media_io_kwargs = vars(settings).get("media_io_kwargs")

@@ -8,14 +8,12 @@ from vllm.exceptions import VLLMClientError
 
 from ...core.errors import RequestError
 from ...core.fast_paths import StepAside
-from ...core.requests import BlockHashing, RenderRequest
+from ...core.requests import RenderRequest
 from ...core.results import Rendered
-from ...core.settings import Limits
 from ..upstream.stock.refusals import blaming_the_request, from_exception
 from ..upstream.stock.serving import render_whole
 from ..upstream.stock.token_routes import tokenize_whole, without_limit
 from .block_hashes import BlockHasher
-from .fast.build import FastForms
 from .options import OptionalFields
 from .read import Reader
 from .run import Run
@@ -30,24 +28,17 @@ class Pipeline:
         stock: ServingRender,
         reader: Reader,
         stages: "Stages | None",
-        fast: FastForms,
-        hashing: BlockHashing,
-        limits: Limits,
+        hasher: BlockHasher,
+        options: OptionalFields,
     ) -> None:
+        """With no `stages`, stock vLLM renders every request."""
         self._stock, self._reader, self._stages = stock, reader, stages
-        context, adapters = (
-            stock.online_renderer.renderer.model_config.max_model_len,
-            stock.models.lora_requests,
-        )
-        self._hasher = BlockHasher(hashing, context, adapters, limits, fast.blocks)
-        self._options = OptionalFields(
-            stock.online_renderer.renderer.tokenizer, limits, fast.printed_ids
-        )
+        self._hasher, self._options = hasher, options
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
         results = await self._try_stages(request, run) or await self._run_stock(request, run)
-        run.report.tokens += sum(len(result.token_ids) for result in results) // 4
+        run.report.tokens += sum(result.token_count for result in results)
         return results
 
     async def _run_stages(
@@ -56,7 +47,7 @@ class Pipeline:
         run.media.begin_render(request.attachments, stages.layout.image_reader(run))
         parsed = await self._reader.read(request, run)
         run.media.cache_salt = parsed.cache_salt
-        with parsed.trail:
+        with parsed.cached:
             call = stages.replier.begin(request, parsed, run)
             laid_out = []
             if spec := await call.until_prompt_is_needed():
@@ -64,7 +55,7 @@ class Pipeline:
                 for_media = without_limit(spec) if request.only_tokens else spec
                 for text in await stages.templater.apply(spec, conversation, parsed, run):
                     limits = spec.tokenize_params
-                    tokens = stages.tokenizer.tokenize(text, limits, parsed.trail, run)
+                    tokens = stages.tokenizer.tokenize(text, limits, parsed.cached, run)
                     laid_out.append(stages.layout.lay_out(tokens, for_media, parsed.payload, run))
         results = await call.finish(laid_out)
         self._hasher.add_hashes(results, request, parsed, run)
@@ -96,7 +87,7 @@ class Pipeline:
             raise
         except VLLMClientError as error:
             raise from_exception(error) from error
-        except StepAside as reason:  # The one stage that cannot step aside alone.
+        except StepAside as reason:  # Only the reply stage lets this out, as it spans the others.
             run.stepped_aside("reply", str(reason))
         except Exception as error:  # If the request is to blame, the stock path will raise too.
             run.faults.append(("inline", error))

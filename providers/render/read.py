@@ -1,4 +1,4 @@
-"""The read stage: from a request's bytes to vLLM's request model, and the trail that it resumes."""
+"""The read stage: validates a request as vLLM does, and finds its cached conversation."""
 
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ from ..media.connector import current_media
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.stock.refusals import blaming_the_request, from_validation
 from ..upstream.stock.serving import mm_payload_for, validator_for
-from .memory.conversation_cache import NO_TRAIL, Trail, Trails
+from .memory.conversation_cache import NOT_CACHED, CachedConversation, ConversationCache
 from .parsed import Parsed
 from .run import Run
 from .slow_tokenizer import check_offsets
@@ -24,7 +24,7 @@ from .slow_tokenizer import check_offsets
 if TYPE_CHECKING:
     from .fast.history.reader import HistoryReader
 
-# No reply repeats these.
+# vLLM's reply repeats a request's settings, which are all of its fields but these.
 _NOT_SETTINGS = frozenset(
     {"messages", "input", "prompt", "prompt_embeds", "system", "instructions", "user", "metadata"}
 )
@@ -36,27 +36,27 @@ class Reader:
         self,
         stock: ServingRender,
         settings: RenderSettings,
-        trails: Trails,
+        conversations: ConversationCache,
         fast: "HistoryReader | None",
     ) -> None:
-        self._settings, self._trails, self._fast = settings, trails, fast
+        self._settings, self._conversations, self._fast = settings, conversations, fast
         renderer = stock.online_renderer.renderer
         self._config = renderer.model_config
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
 
     async def read(self, request: RenderRequest, run: Run) -> Parsed:
         start, parsed = perf_counter(), None
-        if self._fast and "history" in run.paths:
+        if self._fast and "history" in run.paths and request.api != "completion":
             with run.attempting("history"):
-                if parsed := await self._fast.read(request, self._validate_for_reuse, run):
-                    run.used("history")
+                parsed = await self._fast.read(request, self._validate_for_reuse, run)
+                run.used("history")
         if parsed is None:
             parsed = await self._read_whole(request, run)
         run.report.seconds["parse"] = perf_counter() - start
         return parsed
 
     def plain_body(self, request: RenderRequest) -> Json:
-        body = request.whole_body()
+        body = request.body
         return read_body(body, self._settings.limits) if isinstance(body, bytes) else body()
 
     async def _read_whole(self, request: RenderRequest, run: Run) -> Parsed:
@@ -67,19 +67,19 @@ class Reader:
                 await embed_media(body, self._config, self._settings.limits)
         parsed = self._validate(request, body, may_wait)
         if run.paths:
-            parsed.trail = self._trail_by_prefix(request, parsed)
+            parsed.cached = self._find_by_prefix(request, parsed)
         return parsed
 
-    def _trail_by_prefix(self, request: RenderRequest, parsed: Parsed) -> Trail:
+    def _find_by_prefix(self, request: RenderRequest, parsed: Parsed) -> CachedConversation:
         scope = "whole", parsed.cache_salt
         if request.api == "completion":
             prompt = parsed.body.prompt or ""
             several = type(prompt) is list and type(prompt[0]) is not int
-            return self._trails.by_prefix(scope, prompt[0] if several else prompt)
+            return self._conversations.by_prefix(scope, prompt[0] if several else prompt)
         if isinstance(request.body, bytes):
             start = request.body.find(b'"input"' if request.api == "responses" else b'"messages"')
-            return self._trails.by_prefix(scope, request.body, max(start, 0))
-        return NO_TRAIL
+            return self._conversations.by_prefix(scope, request.body, max(start, 0))
+        return NOT_CACHED
 
     def _validate_for_reuse(self, request: RenderRequest, body: Json) -> Parsed:
         parsed = self._validate(replace(request, request_id=None), body)
@@ -112,7 +112,11 @@ class Reader:
             prompts = validated.prompt if type(validated.prompt) is list else []
             check_offsets(prompts, self._config.max_model_len, self._settings.limits)
         return Parsed(
-            validated, payload or validated.mm_payload, may_wait, has_odd_settings=not is_text
+            validated,
+            payload or validated.mm_payload,
+            may_wait,
+            validated,
+            has_odd_settings=not is_text,
         )
 
 

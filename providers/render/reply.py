@@ -28,9 +28,9 @@ class Replier:
         self._serving, self._fast = pausing(stock), fast
 
     def begin(self, request: RenderRequest, parsed: Parsed, run: Run) -> Call:
-        if parsed.settled:
+        if parsed.validated:
             run.used("reply")
-            return parsed.settled.call_for(request, parsed.messages)
+            return parsed.validated.call_for(request, parsed.messages)
         if request.only_tokens:
             return TokensCall(tokenize_whole(self._serving, parsed.body))
         if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):

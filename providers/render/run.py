@@ -1,6 +1,7 @@
 """What one render may use, and the record of how it went."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,20 +21,30 @@ class Run(msgspec.Struct):
     report: Report = msgspec.field(default_factory=Report)
     faults: list[tuple[str, Exception]] = []
     """Each fast path that raised, with its exception. It is at fault if the request renders."""
+    count_limit: float | None = None
+    """None, unless the prompt is only counted. It may then pass the context, up to this length."""
 
-    def attempt(self, path: str, fast_form: Callable[..., T | None], *arguments: Any) -> T | None:
-        """The fast form's answer, or None if the stock form has to give it."""
+    def attempt(self, path: str, fast: Callable[..., T | None], *arguments: Any) -> T | None:
+        """What `fast` gives, or None if stock vLLM has to answer."""
         if path not in self.paths:
             return None
         with self.attempting(path):
-            if (answer := fast_form(*arguments)) is not None:
+            if (answer := fast(*arguments)) is not None:
                 self.used(path)
             return answer
         return None
 
-    def attempting(self, path: str) -> "Attempt":
+    @contextmanager
+    def attempting(self, path: str) -> Iterator[None]:
         """Ends the block early, and records why, if the fast path steps aside or raises."""
-        return Attempt(self, path)
+        try:
+            yield
+        except RequestError:
+            raise
+        except StepAside as reason:
+            self.stepped_aside(path, str(reason))
+        except Exception as error:  # If the request is to blame, stock vLLM will raise too.
+            self.faults.append((path, error))
 
     def used(self, path: str) -> None:
         if path not in self.report.fast_paths:
@@ -41,20 +52,3 @@ class Run(msgspec.Struct):
 
     def stepped_aside(self, path: str, reason: str) -> None:
         self.report.fallbacks.append((path, reason))
-
-
-class Attempt(msgspec.Struct):
-    run: Run
-    path: str
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
-        if isinstance(error, RequestError) or not isinstance(error, Exception):
-            return False
-        if isinstance(error, StepAside):
-            self.run.stepped_aside(self.path, str(error))
-        else:  # If the request is to blame, the stock form will raise too.
-            self.run.faults.append((self.path, error))
-        return True

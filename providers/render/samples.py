@@ -43,7 +43,7 @@ def _long_text(repeats: int, context: int) -> str:
 
 
 def _with_history(samples: list[Json], text: str) -> Iterator[Json]:
-    """Each chat that has an answer, made long enough to be remembered, and then changed."""
+    """Each chat that has an answer, with a long first message, and then grown or changed."""
     for body in samples:
         if len(messages := body.get("messages", ())) > 2:
             first = [messages[0] | {"content": text}, *messages[1:]]
@@ -51,9 +51,6 @@ def _with_history(samples: list[Json], text: str) -> Iterator[Json]:
             longer, other_start = first + more, [first[0] | {"content": "Now " + text}]
             changed = [first, first + first[1:], longer, other_start + longer[1:]]
             yield from (body | {"messages": turns} for turns in changed)
-            if "tools" in body:  # The list is remembered only with this choice.
-                auto = body | {"messages": first, "tool_choice": "auto"}
-                yield from (auto | {"max_tokens": most} for most in (5, 6))
 
 
 def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRequest]:
@@ -83,7 +80,6 @@ def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRe
                 json.dumps(body | {"model": model}).encode(),
                 payload="none",
                 want_generation=True,
-                want_ids_as_json=True,
                 block_hashing=BlockHashing(16, "sha256", 0, False) if hashed else None,
             )
 

@@ -12,7 +12,6 @@ from ...core.packed_ids import pack
 from ...core.requests import Json
 from ...core.settings import MIB, Limits
 from ..media.connector import current_media
-from .counting import bound_of_the_count
 from .long_text import PromptEncoder, is_far_over, past_the_context
 
 _SECONDS_A_CHARACTER = 1e-6
@@ -21,8 +20,10 @@ _LONG_COUNT_CHARS = 1 << 16
 _PROMPTS_WITH_OFFSETS = 2
 
 
-def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int | None) -> None:
-    """Call before the renderer is copied."""
+def guard_tokenizer(
+    renderer: BaseRenderer, limits: Limits, tokenize_limit: int | None, count_limit: float | None
+) -> None:
+    """Call before the renderer is copied. It replaces an earlier guard. See `Run.count_limit`."""
     tokenizer, context = renderer.tokenizer, renderer.model_config.max_model_len
     most_bytes, most_tokens = _most_bytes(context, limits), max(context, tokenize_limit or 0)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
@@ -39,7 +40,7 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int 
         if not bare:
             return None
         text = params.apply_pre_tokenization(tokenizer, {"prompt": text})["prompt"]
-        ids = PromptEncoder(encode, inf, current_media()).encode(text)
+        ids = PromptEncoder(encode, inf, current_media(), count_limit).encode(text)
         shared = list(range(tokenizer.max_token_id + 1))  # Or each ID would be an object.
         return list(map(shared.__getitem__, array("I", before + ids + after)))
 
@@ -48,9 +49,7 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int 
         text = prompt["prompt"]
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         is_whole = params.truncate_prompt_tokens is None
-        is_a_count = (
-            is_whole and bound_of_the_count() is not None and not params.return_token_offsets
-        )
+        is_a_count = is_whole and count_limit is not None and not params.return_token_offsets
         if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(text, params)):
             prompt["prompt_token_ids"] = ids
         elif is_whole and params.max_input_tokens and params.max_input_tokens <= most_tokens:
@@ -62,16 +61,16 @@ def guard_tokenizer(renderer: BaseRenderer, limits: Limits, tokenize_limit: int 
         if params.return_token_offsets:
             check_offsets([text], context, limits)
 
-    def guarded(tokenize: Any) -> Any:
+    def guarded(method: Any) -> Any:
         def tokenize_checked(prompt: Json, params: TokenizeParams) -> Any:
             if "prompt_token_ids" not in prompt and type(prompt.get("prompt")) is str:
                 check(prompt, params)
-            return tokenize(prompt, params)
+            return method(renderer, prompt, params)
 
         return tokenize_checked
 
-    renderer.tokenize_prompt = guarded(renderer.tokenize_prompt)
-    renderer.tokenize_prompt_async = guarded(renderer.tokenize_prompt_async)
+    renderer.tokenize_prompt = guarded(type(renderer).tokenize_prompt)
+    renderer.tokenize_prompt_async = guarded(type(renderer).tokenize_prompt_async)
 
 
 def check_offsets(prompts: list[Any], context: int, limits: Limits) -> None:

@@ -1,12 +1,10 @@
 """The stages that take the place of vLLM's renderer while the `inline` fast path is on."""
 
-import copy
-
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ..media.named_media import NamedMedia
 from .converse import Converser
-from .fast.build import FastForms
+from .fast.build import FastPaths
 from .lay_out import LayoutStage
 from .reply import Replier
 from .template import Templater
@@ -14,15 +12,10 @@ from .tokenize import Tokenizer
 
 
 class Stages:
-    def __init__(self, stock: ServingRender, named: NamedMedia | None, fast: FastForms) -> None:
+    def __init__(self, stock: ServingRender, named: NamedMedia | None, fast: FastPaths) -> None:
         online, renderer = stock.online_renderer, stock.online_renderer.renderer
         self.converser = Converser(online, fast.turns)
         self.templater = Templater(online, fast.template)
         self.tokenizer = Tokenizer(renderer, fast.tokenizer)
         self.layout = LayoutStage(renderer, named, fast.layout)
         self.replier = Replier(stock, fast.reply)
-
-    def replying_as(self, serving: ServingRender, fast: FastForms) -> "Stages":
-        stages = copy.copy(self)
-        stages.replier = Replier(serving, fast.reply)
-        return stages

@@ -103,7 +103,7 @@ async def _check_images(model: Model, check: _Check) -> None:
 
 
 def _reason(path: str, runs: list[Run]) -> str:
-    """A fault outside any one stage's fast form is recorded under `inline`."""
+    """A fault outside any one fast path is recorded under `inline`."""
     for run in runs:
         for at, error in run.faults if path in run.paths else ():
             if at in (path, "inline"):

@@ -38,7 +38,7 @@ class Templater:
         if conversation and self._has_two_steps:
             turns = copied(conversation.turns) if parsed.messages else conversation.turns
             return [conversation.as_prompt(apply_template(renderer, turns, params))]
-        messages = parsed.plain_messages(spec)
+        messages = parsed.messages_for_vllm(spec)
         if self._online.use_harmony:
             from ..upstream.encoders.harmony import HarmonyCalls
 

@@ -10,7 +10,7 @@ from ...core.packed_ids import pack
 from ..upstream.stock.refusals import blaming_the_request
 from ..upstream.stock.serving import check_model_name
 from ..upstream.stock.tokenize_limit import within_limit
-from .memory.conversation_cache import Trails
+from .memory.conversation_cache import ConversationCache
 from .run import Run
 from .tokenize import Tokenizer
 
@@ -21,9 +21,11 @@ _MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 
 class TextCodec:
-    def __init__(self, stock: ServingRender, fast: "FastTokenizer | None", trails: Trails) -> None:
+    def __init__(
+        self, stock: ServingRender, fast: "FastTokenizer | None", conversations: ConversationCache
+    ) -> None:
         renderer = stock.online_renderer.renderer
-        self._stock, self._config, self._trails = stock, stock.model_config, trails
+        self._stock, self._config, self._conversations = stock, stock.model_config, conversations
         self._tokenizer, self._stage = renderer.tokenizer, Tokenizer(renderer, fast)
         self._max_tokens = stock.tokenize_limit
         self._max_id = max(self._tokenizer.max_token_id, self._config.get_vocab_size() - 1)
@@ -34,10 +36,10 @@ class TextCodec:
         )
         await check_model_name(self._stock, request)
         params = within_limit(request.build_tok_params(self._config), self._max_tokens)
-        trail = self._trails.by_prefix("text", text)
+        cached = self._conversations.by_prefix("text", text)
         run.media.begin_render({}, None)
         with blaming_the_request():
-            ids = self._stage.tokenize({"prompt": text}, params, trail, run)["prompt_token_ids"]
+            ids = self._stage.tokenize({"prompt": text}, params, cached, run)["prompt_token_ids"]
         run.report.tokens = len(ids)
         return pack(ids)
 

@@ -7,7 +7,7 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ...core.packed_ids import PackedIds
 from ...core.requests import Json
-from .memory.conversation_cache import Trail
+from .memory.conversation_cache import CachedConversation
 from .run import Run
 
 if TYPE_CHECKING:
@@ -18,13 +18,15 @@ class Tokenizer:
     def __init__(self, renderer: BaseRenderer, fast: "FastTokenizer | None") -> None:
         self._renderer, self._fast = renderer, fast
 
-    def tokenize(self, prompt: Json, params: TokenizeParams, trail: Trail, run: Run) -> Json:
+    def tokenize(
+        self, prompt: Json, params: TokenizeParams, cached: CachedConversation, run: Run
+    ) -> Json:
         """The prompt's text may be a list of pieces."""
         start, text = perf_counter(), prompt.get("prompt")
         if type(text) in (str, list) and "prompt_token_ids" not in prompt:
             ids = None
             if self._fast:
-                ids = run.attempt("tokenizer", self._fast.encode, text, params, trail, run)
+                ids = run.attempt("tokenizer", self._fast.encode, text, params, cached, run)
             if ids is None:
                 prompt["prompt"] = "".join(text) if type(text) is list else text
             else:

@@ -1,4 +1,4 @@
-"""In the front: follows the adapters that vLLM servers list at `/v1/models`."""
+"""Follows the adapters that vLLM servers list at `/v1/models`."""
 
 import asyncio
 import logging
@@ -49,7 +49,7 @@ class _Source:
         self._resolve, self._is_up = resolve, True
         self.name = str(self._url.with_user(None))
         self.lists: dict[str, list[_Card]] = {}
-        """By address."""
+        """Each engine's list of models, by its address."""
 
     async def refresh(self, session: aiohttp.ClientSession) -> None:
         """An engine keeps its last list until its address is gone, and another one answers."""
@@ -114,7 +114,7 @@ class AdapterLists:
         await asyncio.Event().wait()
 
     def by_model(self, models: list[ModelInfo]) -> dict[str, list[Adapter]]:
-        """By each model's first name. Of a model's adapters with one name, the first counts."""
+        """The adapters under each model's first name. If two share a name, the first counts."""
         served = {name for model in models for name in model.served_names}
         adapters: dict[str, dict[str, Adapter]] = {}
         for _, cards in self._lists():

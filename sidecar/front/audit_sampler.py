@@ -1,4 +1,4 @@
-"""In the front: chooses the requests to audit, and acts on each audit's verdict."""
+"""Chooses the requests to audit, and acts on each audit's verdict."""
 
 import asyncio
 import itertools
@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from ...core.errors import RequestError
 from ...core.fast_paths import FAST_PATHS
-from ..ipc.frames import DECODING_ROUTES, Kind, Work
+from ...core.routes import ROUTES
+from ..ipc.frames import Work
 from .backlog import Job
 from .metrics import ModelMetrics
 from .pool import Pool
@@ -15,7 +16,7 @@ from .served_models import ServedModels
 
 log = logging.getLogger(__name__)
 
-_WITH_NO_FAST_PATH = {Kind.GRPC_DETOKENIZE, *DECODING_ROUTES}
+_WITH_NO_FAST_PATH = "ids_to_text", "ask_vllm"
 
 
 class AuditSampler:
@@ -28,9 +29,9 @@ class AuditSampler:
         self._busy = False
         self._audit: asyncio.Task[None] | None = None
 
-    def chooses(self, kind: Kind) -> bool:
-        """Asked before a request is sent to a worker. If so, `answered` must follow."""
-        if not self._every or kind in _WITH_NO_FAST_PATH:
+    def chooses(self, route: str) -> bool:
+        """Whether to audit the request that is about to be sent. If so, call `answered` later."""
+        if not self._every or ROUTES[route].action in _WITH_NO_FAST_PATH:
             return False
         self._since_audit += 1
         if self._busy or self._since_audit < self._every:
@@ -42,8 +43,8 @@ class AuditSampler:
         return True
 
     def answered(self, job: Job) -> None:
-        """However the chosen job ended. If it cannot be audited now, the next one is chosen."""
-        work = Work(next(self._ids), Kind.AUDIT, job.work.call_id, audit_of=job.work.id)
+        """Call however the job ended. If its worker is busy, the next request is chosen instead."""
+        work = Work(next(self._ids), "", job.work.call_id, audit_of=job.work.id)
         audit = Job(work, b"", None, None, only_for=job.answered_by)
         if self._pool.start_now(audit):
             self._since_audit = 0

@@ -19,7 +19,7 @@ class Job(msgspec.Struct, eq=False):
     work: Work
     body: bytes
     holding: Holding | None
-    """Its call's part of the budget."""
+    """The call's part of the memory budget."""
     deadline: float | None
     conversation: int = 0
     heavy: bool = False
@@ -27,13 +27,13 @@ class Job(msgspec.Struct, eq=False):
     arrived: float = msgspec.field(default_factory=monotonic)
     started: float = 0
     seconds: float = 0
-    """That its worker has spent on it, without its waits."""
+    """The time that the worker has spent on the job, apart from waiting for downloads."""
     left_at: float = 0
-    """When its caller did."""
+    """When the caller gave up on the job, or 0."""
     crashes: float = 0
-    """Workers that were lost while they had it. One that it only waited on counts for less."""
+    """How many workers died with the job. One on which it only waited counts for a quarter."""
     answered_by: int = 0
-    """A worker's process ID."""
+    """The process ID of the worker that finished the job."""
     only_for: int = 0
     """The process ID of the one worker that can do it, if there is only one."""
 
@@ -95,7 +95,7 @@ class Backlog:
         self._recent[job.heavy or was_heavy].append((now, job.seconds))
 
     def _usual_seconds(self, job: Job) -> float:
-        """A median, so that a few slow jobs, or some long ago, refuse no call."""
+        """The median of recent jobs, so that a few slow ones get no call refused."""
         since = job.arrived - _RECENT_SECONDS
         slowest = sorted([-seconds for at, seconds in self._recent[job.heavy] if at > since])
         return -slowest[_RECENT_JOBS // 2] if len(slowest) > _RECENT_JOBS // 2 else 0

@@ -1,4 +1,7 @@
-"""What the front can tell of a request without parsing it. A wrong guess only costs time."""
+"""Guesses which conversation a request continues, so that it goes to the worker that remembers it.
+
+The front does not parse requests. A wrong guess only costs time.
+"""
 
 import re
 import zlib
@@ -10,10 +13,10 @@ _INTO_AN_IMAGE_BYTES = 8192  # Past its header, which is alike in all files of o
 _FIRST_USER = re.compile(rb'user(?:(?<="user)"|(?<=\n\x04user))')  # In JSON, or typed.
 
 
-def conversation(body: bytes) -> int:
+def conversation_key(body: bytes) -> int:
     """Equal for the turns of one conversation, whose first user message stays the same.
 
-    0 for a request that is too small for a worker to remember.
+    It is 0 for a request so small that any worker renders it as quickly.
     """
     if len(body) < _SMALL_BYTES:
         return 0

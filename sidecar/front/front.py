@@ -1,21 +1,21 @@
-"""The front: admits requests and moves their bytes. It imports neither vLLM nor torch."""
+"""Joins the parts of the front, and passes each call's bytes to the pool of workers."""
 
 import asyncio
 import itertools
 import logging
 
 from ...core.errors import Reason, RequestError, failed_start
-from ...core.heap import settle_heap
+from ...core.heap import freeze_heap
 from ...core.model_files import ModelFile
 from ...core.results import ModelInfo
 from ...core.settings import QueueSettings, RenderSettings
 from ...serving.calls import Call
-from ..ipc.frames import Follow, Kind, Work
-from . import conversation_key as guess
+from ..ipc.frames import Follow, Work
 from . import metrics
 from .adapter_lists import AdapterLists
 from .audit_sampler import AuditSampler
 from .backlog import Job
+from .conversation_key import conversation_key
 from .model_folder import ReadModels, follow_folder
 from .parent_link import ParentLink
 from .pool import Pool
@@ -43,7 +43,7 @@ class Front:
         """The models of the workers that are warming up after a change."""
         self._lists = AdapterLists(queue.lora_from, queue.lora_api_key, self._follow_adapters)
         self._parent = ParentLink(settings, files)
-        self._pool = Pool(self._parent, settings.workers, queue, settings.cache_bytes("bodies"))
+        self._pool = Pool(self._parent, settings.workers, queue)
         self._watchdog = Watchdog(self._pool, queue, self.models, set_healthy)
         self._ids = itertools.count()
         self._audits = AuditSampler(self._pool, queue.audit_every, self.models, self._metrics)
@@ -56,7 +56,7 @@ class Front:
             raise failed_start(name or settings.models or "the model", failed.step, failed.why)
         self.models.replace(outcome.models)
         await asyncio.gather(self._pool.start(), self._lists.refresh())
-        settle_heap()
+        freeze_heap()
 
     async def watch(self) -> None:
         jobs = [self._parent.watch(), self._watchdog.watch(), self._lists.watch()]
@@ -74,14 +74,14 @@ class Front:
         self._close()
         await self._parent.stop()
 
-    async def answer(self, kind: Kind, call: Call, body: bytes) -> bytes:
+    async def answer(self, route: str, call: Call, body: bytes) -> bytes:
         self.models.check_there_is_one()
-        work = Work(next(self._ids), kind, call.id, call.given_id is not None)
+        work = Work(next(self._ids), route, call.id, call.given_id is not None)
         work.switched_off = self.models.switched_off
         job = Job(work, body, call.holding, call.deadline)
-        job.conversation = guess.conversation(body)
+        job.conversation = conversation_key(body)
         job.heavy = self._settings.workers > 1 and len(body) > _HEAVY_BODY_BYTES
-        work.keep_for_audit = self._audits.chooses(kind)
+        work.keep_for_audit = self._audits.chooses(route)
         try:
             done, reply = await self._pool.run(job)
         finally:
@@ -90,9 +90,8 @@ class Front:
         report = done.report
         report.seconds["queue"] = job.started - job.arrived
         self._metrics.count(report)
-        call.model, call.facts["tokens"] = report.model, report.tokens
-        for other in report.others:
-            call.facts["tokens"] += other.tokens  # type: ignore[operator]
+        call.model = report.model
+        call.facts["tokens"] = sum(one.tokens for one in (report, *report.others))
         if done.failure:
             raise done.failure.error()
         return reply

@@ -9,7 +9,6 @@ from prometheus_client import Counter, Gauge, Histogram
 from ...core.fast_paths import FAST_PATHS
 from ...core.results import ModelInfo, Report
 from ...serving.calls import SECONDS_BUCKETS
-from ...serving.counting import count_soon
 
 QUEUE_DEPTH = Gauge("tokenside_queue_depth", "Requests that wait for a worker")
 WORKERS = Gauge("tokenside_workers", "Warm workers")
@@ -22,7 +21,7 @@ LORA_SOURCE_UP = Gauge("tokenside_lora_source_up", "Whether a --lora-from URL an
 
 
 class ModelMetrics:
-    """These series have a `model` label if `by_model`."""
+    """The series about rendering. They have a `model` label if `by_model` is set."""
 
     def __init__(self, by_model: bool) -> None:
         self._by_model = by_model
@@ -42,9 +41,6 @@ class ModelMetrics:
             ["model", "path"] if by_model else ["path"],
         )
 
-    def count(self, report: Report) -> None:
-        count_soon(self._count, report)
-
     def show_paths(self, models: list[ModelInfo]) -> None:
         self._enabled.clear()
         for model in models:
@@ -59,7 +55,7 @@ class ModelMetrics:
         metric = kind(f"tokenside_{name}", about, labels)
         return cache(lambda _model, *values: metric.labels(*values) if values else metric)
 
-    def _count(self, report: Report) -> None:
+    def count(self, report: Report) -> None:
         model = report.model
         self._tokens(model).inc(report.tokens)
         for stage, seconds in report.seconds.items():
@@ -72,4 +68,4 @@ class ModelMetrics:
             self._lookups(model, name, "hit").inc(hits)
             self._lookups(model, name, "miss").inc(misses)
         for other in report.others:
-            self._count(other)
+            self.count(other)

@@ -1,4 +1,4 @@
-"""In the front: notices changes to the files of `--models`."""
+"""Notices changes to the files of `--models`."""
 
 import asyncio
 import logging
@@ -22,7 +22,10 @@ async def follow_folder(
     loaded: tuple[ModelFile, ...],
     change: Callable[[tuple[ModelFile, ...]], Awaitable[bool]],
 ) -> None:
-    """`change` gives whether every file loaded. Files must be the same twice, and so be whole."""
+    """Calls `change` once two reads in a row agree, so that no file is half written.
+
+    `change` gives whether every file loaded.
+    """
     last_seen, retry_at, complaint = loaded, None, ""
     while True:
         await asyncio.sleep(_EVERY_SECONDS)

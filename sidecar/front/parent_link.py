@@ -22,14 +22,9 @@ class ParentLink:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             descriptors = theirs.fileno(), log_descriptor()
+            command = [sys.executable, "-P", "-m", "tokenside.sidecar.parent.main"]
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "tokenside.sidecar.parent.main",
-                    *map(str, descriptors),
-                ],
+                [*command, *map(str, descriptors)],
                 pass_fds=descriptors,
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is for the front alone.
@@ -38,7 +33,7 @@ class ParentLink:
         self._socket.setblocking(False)
 
     async def outcome(self) -> control.Loaded:
-        """Of the start."""
+        """Waits until the models have loaded, or failed to."""
         outcome = control.decode_outcome(await self._receive())
         self._loaded = not outcome.failures
         return outcome
@@ -53,21 +48,21 @@ class ParentLink:
             control.send_order(self._socket, control.Change(files))
         return await self._outcomes.get()
 
-    def fork(self, shared_fd: int) -> socket.socket:
+    def fork(self) -> socket.socket:
         """The front's end of a new worker's socket. It reads as closed if the parent is gone."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):
-            control.send_order(self._socket, control.Fork(), theirs.fileno(), shared_fd)
+            control.send_order(self._socket, control.Fork(), theirs.fileno())
         return ours
 
     def kill(self, pid: int) -> None:
-        """Through the parent, which alone knows that the ID is still its child's."""
+        """Asks the parent to do it, since only it knows that the ID is still its child's."""
         with suppress(OSError):
             control.send_order(self._socket, control.Kill(pid))
 
     async def stop(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # On which the parent ends its workers.
+            self._socket.shutdown(socket.SHUT_RDWR)  # The parent then ends its workers and exits.
         try:
             await asyncio.to_thread(self._process.wait, 5 if self._loaded else 0)
         except subprocess.TimeoutExpired:

@@ -8,19 +8,8 @@ from time import monotonic
 
 from ...core.errors import FatalError, Reason, RequestError
 from ...core.settings import QueueSettings
-from ..ipc.channel import Channel, shared_memory
-from ..ipc.frames import (
-    Allowance,
-    Cancel,
-    Done,
-    Downloaded,
-    Follow,
-    Heavy,
-    SendWhole,
-    ToFront,
-    Waiting,
-    Warm,
-)
+from ..ipc.channel import Channel
+from ..ipc.frames import Allowance, Cancel, Done, Downloaded, Follow, Heavy, ToFront, Waiting, Warm
 from . import metrics
 from .backlog import Backlog, Job, overloaded
 from .parent_link import ParentLink
@@ -33,19 +22,15 @@ _CONVERSATIONS = 50_000
 
 
 class Pool:
-    """With several workers, all but one may have a job that is allowed to be heavy."""
+    """With several workers, one is always kept from heavy jobs for the sake of light ones."""
 
-    def __init__(
-        self, parent: ParentLink, size: int, settings: QueueSettings, bodies_bytes: int
-    ) -> None:
-        """`bodies_bytes` is what the front may keep of the bodies that it sent to one worker."""
-        self._bodies_bytes = bodies_bytes
+    def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
         self._parent, self._size, self._settings = parent, size, settings
         self.backlog = Backlog(settings, size)
         self.workers = list[WorkerLink]()
         self._news: Follow | None = None
         self._slots = OrderedDict[int, int]()
-        """By conversation, the worker that had its last request."""
+        """For each conversation's key, the slot of the worker that had its last request."""
         self._failed_starts = self._failed_renewals = 0
         self._closed = False
         self._spawning: set[asyncio.Task[object]] = set()
@@ -76,7 +61,7 @@ class Pool:
         return is_warm
 
     def tell_all(self, news: Follow) -> None:
-        """Later workers too."""
+        """Workers that start later get the news too."""
         self._news = news
         for worker in self.workers:
             if worker.pid:
@@ -122,14 +107,14 @@ class Pool:
         return False
 
     def may_be_heavy_on(self, some: list[WorkerLink]) -> list[WorkerLink]:
-        """Those of these workers that may have a job with an allowance."""
+        """Those among `some` that may now be given a heavy job."""
         taken = [worker for worker in self.workers if worker.jobs and worker.may_be_heavy]
         if len(taken) < max(self._size - 1, 1):
             return some
         return [worker for worker in some if worker in taken]
 
     def end(self, worker: WorkerLink, reason: str) -> None:
-        """Its jobs that have not failed go back into the queue."""
+        """Kills a worker. Its jobs go back into the queue, unless they have failed."""
         worker.ended_for = reason
         self._parent.kill(worker.pid)
 
@@ -163,7 +148,7 @@ class Pool:
                 self._slots.popitem(last=False)
         return worker
 
-    def _received(self, worker: WorkerLink, head: ToFront, body: memoryview) -> None:
+    def _received(self, worker: WorkerLink, head: ToFront, body: bytes) -> None:
         if isinstance(head, Warm):
             worker.pid, self._failed_starts = head.id, 0
             if self._news:
@@ -172,15 +157,11 @@ class Pool:
             return
         elif isinstance(head, Done):
             worker.finish(job)
-            worker.resent_images.remember(job, head.report)
             if not job.result.done():
                 job.answered_by = worker.pid
-                job.result.set_result((head, bytes(body)))
+                job.result.set_result((head, body))
             if not job.only_for:
                 self.backlog.observe(job, head.was_heavy and self._size > 1, worker.since)
-        elif isinstance(head, SendWhole):
-            # The worker had no task to cancel, if the caller has left.
-            (worker.finish if job.result.done() else worker.send_whole)(job)
         elif isinstance(head, Heavy):
             worker.finish(job)
             self._defer(job, head.downloads)
@@ -245,12 +226,9 @@ class Pool:
     def _spawn(self, slot: int, duty: Duty) -> None:
         if self._failed_starts >= _FAILED_STARTS:
             return
-        self.workers.append(worker := WorkerLink(slot, duty, self._bodies_bytes))
-        shared = shared_memory()
-        connection = self._parent.fork(shared)
-        worker.channel = Channel(
-            ToFront, shared, partial(self._received, worker), partial(self._lost, worker)
-        )
+        self.workers.append(worker := WorkerLink(slot, duty))
+        received, lost = partial(self._received, worker), partial(self._lost, worker)
+        worker.channel, connection = Channel(ToFront, received, lost), self._parent.fork()
         loop = asyncio.get_running_loop()
         task = loop.create_task(loop.connect_accepted_socket(lambda: worker.channel, connection))
         self._spawning.add(task)

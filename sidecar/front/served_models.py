@@ -19,7 +19,7 @@ class ServedModels:
         self._metrics = metrics
         self.loaded: list[ModelInfo] = []
         self.adapters: dict[str, list[Adapter]] = {}
-        """Those that the engines list."""
+        """The adapters that the engines list."""
         self.switched_off: dict[str, dict[str, str]] = {}
         """The fast paths that failed an audit, with the reasons. It is replaced, never changed."""
 

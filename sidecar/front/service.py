@@ -12,7 +12,7 @@ from ...core.fast_paths import FAST_PATHS
 from ...core.json_text import write
 from ...core.model_files import ModelFile
 from ...core.results import ModelInfo
-from ...core.routes import SIDECAR_ROUTES
+from ...core.routes import GRPC_METHODS, SIDECAR_ROUTES
 from ...core.settings import QueueSettings, RenderSettings, ServerSettings
 from ...serving.calls import Call
 from ...serving.grpc_server import Unary
@@ -20,31 +20,8 @@ from ...serving.json_routes import add_sidecar_routes
 from ...serving.messages import parse
 from ...serving.model_list import model_info, models_response
 from ...serving.server import Server
-from ..ipc.frames import Kind
 from .front import Front
 from .model_folder import ReadModels
-
-_METHODS = {
-    "RenderChat": Kind.GRPC_CHAT,
-    "RenderCompletion": Kind.GRPC_COMPLETION,
-    "RenderMessages": Kind.GRPC_MESSAGES,
-    "RenderResponses": Kind.GRPC_RESPONSES,
-    "RenderBatch": Kind.GRPC_BATCH,
-    "Tokenize": Kind.GRPC_TOKENIZE,
-    "Detokenize": Kind.GRPC_DETOKENIZE,
-}
-_ROUTES = {
-    "/v1/chat/completions/render": Kind.HTTP_CHAT,
-    "/v1/completions/render": Kind.HTTP_COMPLETION,
-    "/v1/messages/render": Kind.HTTP_MESSAGES,
-    "/v1/responses/render": Kind.HTTP_RESPONSES,
-    "/v1/chat/completions/derender": Kind.HTTP_DERENDER_CHAT,
-    "/v1/completions/derender": Kind.HTTP_DERENDER_COMPLETION,
-    "/v1/messages/count_tokens": Kind.HTTP_COUNT_TOKENS,
-    "/tokenize": Kind.HTTP_TOKENIZE,
-    "/detokenize": Kind.HTTP_DETOKENIZE,
-    "/tokenizer_info": Kind.HTTP_TOKENIZER_INFO,
-}
 
 
 async def serve(
@@ -73,7 +50,7 @@ async def serve(
         return models_response(*map(model_info, front.models.described()))
 
     async def route(path: str, call: Call, body: bytes) -> bytes:
-        return vllm_version if path == "/version" else await front.answer(_ROUTES[path], call, body)
+        return vllm_version if path == "/version" else await front.answer(path, call, body)
 
     async def call_route(call: Call, request: bytes) -> bytes:
         asked = parse(render_pb2.CallRouteRequest, request)
@@ -83,9 +60,7 @@ async def serve(
         reply = await route(asked.path, call, asked.body_json or b"{}")
         return render_pb2.CallRouteResponse(body_json=reply).SerializeToString()
 
-    methods: dict[str, Unary] = {
-        name: partial(front.answer, kind) for name, kind in _METHODS.items()
-    }
+    methods: dict[str, Unary] = {name: partial(front.answer, name) for name in GRPC_METHODS}
     methods |= {"GetModelInfo": info, "CallRoute": call_route}
     server.grpc.add_service(
         render_pb2.DESCRIPTOR.services_by_name["RenderService"],

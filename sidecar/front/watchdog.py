@@ -1,4 +1,4 @@
-"""In the front: ends workers that hold others up, and fails health with no worker or no model."""
+"""Ends workers that hold others up, and fails the health check if no worker or model is left."""
 
 import asyncio
 import logging

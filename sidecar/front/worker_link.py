@@ -6,7 +6,6 @@ from time import monotonic
 from ..ipc.channel import Channel
 from ..ipc.frames import Allowance, ToFront
 from .backlog import Job
-from .resent_images import ResentImages
 
 
 class Duty(Enum):
@@ -20,11 +19,10 @@ class Duty(Enum):
 class WorkerLink:
     channel: Channel[ToFront]
 
-    def __init__(self, slot: int, duty: Duty, bodies_bytes: int) -> None:
+    def __init__(self, slot: int, duty: Duty) -> None:
         self.slot, self.duty = slot, duty
-        self.resent_images = ResentImages(bodies_bytes)
         self.pid = 0
-        """Set once it is warm."""
+        """0 until the worker has warmed up."""
         self.jobs: dict[int, Job] = {}
         self.running: dict[int, Job] = {}
         """The jobs that are not waiting for a download. A worker with none is free."""
@@ -47,27 +45,19 @@ class WorkerLink:
 
     @property
     def may_be_heavy(self) -> bool:
-        return any([job.work.allowance for job in self.jobs.values()])  # noqa: C419
+        return any(job.work.allowance for job in self.jobs.values())
 
     def start(self, job: Job, allowance: Allowance) -> None:
-        job.work.may_share, job.work.allowance = not self.jobs, allowance
+        job.work.allowance = allowance
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
         job.seconds = 0
-        if job.work.may_share and (gaps := self.resent_images.find(job)):
-            job.work.gaps = gaps
-            self.channel.send_with_gaps(job.work, job.body)
-        else:
-            self.send_whole(job)
-
-    def send_whole(self, job: Job) -> None:
-        job.work.gaps = []
-        self.channel.send(job.work, (job.body,), job.work.may_share)
+        self.channel.send(job.work, job.body)
 
     def set_waiting(self, job: Job, waiting: bool) -> None:
         self._charge_current()
         if not waiting:
-            # First, because it runs before a job that the worker has not read yet.
+            # It goes first, because it runs before any job that the worker has not read yet.
             self.running = {job.work.id: job} | self.running
             return
         self.running.pop(job.work.id, None)

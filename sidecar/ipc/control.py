@@ -24,7 +24,7 @@ class Change(msgspec.Struct, tag=True):
 
 
 class Fork(msgspec.Struct, tag=True):
-    """Comes with the worker's end of a socket pair, and the memory that goes with it."""
+    """Comes with the new worker's end of a socket pair."""
 
 
 class Kill(msgspec.Struct, tag=True):
@@ -49,7 +49,7 @@ Order = Load | Change | Fork | Kill
 
 
 def send_order(channel: socket.socket, order: Order, *fds: int) -> None:
-    """In a file, since a datagram holds only about 200 KB, and models' files may hold templates."""
+    """Sends it as a file: a datagram holds about 200 KB, and models' files may hold templates."""
     with open(memory_file("tokenside-order"), "wb") as file:
         file.write(msgspec.msgpack.encode(order))
         file.flush()
@@ -57,7 +57,7 @@ def send_order(channel: socket.socket, order: Order, *fds: int) -> None:
 
 
 def receive_order(channel: socket.socket) -> tuple[Order | None, list[int]]:
-    """With the descriptors that came with it. None means that the front has gone."""
+    """Gives the order and the descriptors that came with it, or None if the front has gone."""
     if not (fds := socket.recv_fds(channel, 1, 3)[1]):
         return None, []
     with open(fds[0], "rb") as file:

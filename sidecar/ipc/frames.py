@@ -5,49 +5,8 @@ from enum import IntEnum
 import msgspec
 
 from ...core.errors import Reason, RequestError
-from ...core.requests import Adapter, DecodingRoute
-from ...core.results import FilePlace, Report
-
-
-class Kind(IntEnum):
-    """What a job's body holds, and so what its reply's will."""
-
-    GRPC_CHAT = 1
-    GRPC_COMPLETION = 2
-    GRPC_TOKENIZE = 3
-    GRPC_DETOKENIZE = 4
-    HTTP_CHAT = 5
-    HTTP_COMPLETION = 6
-    GRPC_MESSAGES = 7
-    GRPC_RESPONSES = 8
-    GRPC_BATCH = 9
-    HTTP_MESSAGES = 10
-    HTTP_RESPONSES = 11
-    AUDIT = 12
-    """Of the answer that the worker has kept. It has no body, and neither has its reply."""
-    HTTP_TOKENIZE = 13
-    HTTP_COUNT_TOKENS = 14
-    HTTP_DETOKENIZE = 15
-    HTTP_DERENDER_CHAT = 16
-    HTTP_DERENDER_COMPLETION = 17
-    HTTP_TOKENIZER_INFO = 18
-
-
-DECODING_ROUTES: dict[Kind, DecodingRoute] = {
-    Kind.HTTP_DETOKENIZE: "detokenize",
-    Kind.HTTP_DERENDER_CHAT: "derender_chat",
-    Kind.HTTP_DERENDER_COMPLETION: "derender_completion",
-    Kind.HTTP_TOKENIZER_INFO: "tokenizer_info",
-}
-
-TAKE_GAPS = {
-    Kind.GRPC_CHAT,
-    Kind.GRPC_MESSAGES,
-    Kind.GRPC_RESPONSES,
-    Kind.HTTP_CHAT,
-    Kind.HTTP_MESSAGES,
-    Kind.HTTP_RESPONSES,
-}
+from ...core.requests import Adapter
+from ...core.results import Report
 
 
 class Allowance(IntEnum):
@@ -64,9 +23,12 @@ class _Head(msgspec.Struct, array_like=True, tag=True, gc=False):
 
 
 class Work(_Head):
-    kind: Kind
+    """A job for a worker. The frame's body is the request, as the client sent it."""
+
+    route: str
+    """A key of `ROUTES`. Empty for an audit, which has no body."""
     call_id: str
-    """For the log."""
+    """The call's ID in the log."""
     id_is_given: bool = False
     """Whether the caller chose `call_id`, which then goes into the reply too."""
     switched_off: dict[str, dict[str, str]] = {}
@@ -74,13 +36,9 @@ class Work(_Head):
     keep_for_audit: bool = False
     audit_of: int | None = None
     """In an audit, the `id` of the job whose answer was kept."""
-    may_share: bool = False
-    """Whether this job and its reply have the shared memory to themselves."""
     allowance: Allowance = Allowance.FULL
     downloads: dict[str, bytes] = {}
-    """From an earlier attempt, by URL."""
-    gaps: list[FilePlace] = []
-    """Images that the worker holds, and that were not written to the shared memory."""
+    """The files that an earlier attempt at the job has fetched, by URL."""
 
 
 class Cancel(_Head):
@@ -89,7 +47,7 @@ class Cancel(_Head):
 
 class Follow(_Head):
     adapters: dict[str, list[Adapter]]
-    """By model, those that the engines list."""
+    """The adapters that the engines list, by model."""
 
 
 class Warm(_Head):
@@ -104,17 +62,13 @@ class Waiting(_Head):
 
 class Downloaded(_Head):
     size: int
-    """Of all that the job's current request has fetched."""
+    """The bytes that the job's current request has fetched so far."""
 
 
 class Heavy(_Head):
     """The job needs an allowance that it lacks, and has ended."""
 
     downloads: dict[str, bytes]
-
-
-class SendWhole(_Head):
-    """The worker cannot fill the job's gaps, and has not begun it."""
 
 
 class Failure(msgspec.Struct, array_like=True, gc=False):
@@ -135,6 +89,8 @@ class Failure(msgspec.Struct, array_like=True, gc=False):
 
 
 class Done(_Head):
+    """A job has ended. The frame's body is the reply, as the client is to get it."""
+
     report: Report
     failure: Failure | None = None
     was_heavy: bool = False
@@ -144,4 +100,4 @@ class Done(_Head):
 
 
 ToWorker = Work | Cancel | Follow
-ToFront = Warm | Waiting | Downloaded | Heavy | SendWhole | Done
+ToFront = Warm | Waiting | Downloaded | Heavy | Done

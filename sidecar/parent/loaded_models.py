@@ -1,4 +1,4 @@
-"""In the parent: loads each model's file, and follows the changes to them."""
+"""Loads each model's file, and follows the changes to them."""
 
 import asyncio
 import gc
@@ -32,7 +32,7 @@ _decode_trial = msgspec.msgpack.Decoder(tuple[dict[str, str], Failed | None]).de
 
 class Forks(Protocol):
     def in_child(self, job: Callable[[], bytes]) -> bytes:
-        """What `job` gives in a throwaway fork, or nothing if that dies."""
+        """Runs `job` in a throwaway fork. Gives its result, or no bytes if the fork dies."""
 
     def obey_waiting_orders(self) -> None:
         """A worker may need replacing while a model loads."""
@@ -59,7 +59,7 @@ class LoadedModels:
                     return Loaded([], [clash])
                 self._models[file] = model
             silence_libraries(self._settings.logs)
-            self._settle()
+            self._prepare_to_fork()
             for file, model in self._models.items():
                 if self._settings.fast_paths:
                     self._file = file
@@ -74,7 +74,7 @@ class LoadedModels:
         return self._publish([], has_changed=True)
 
     def change(self, files: tuple[ModelFile, ...] | None) -> Loaded:
-        """A file that fails keeps what it had. None goes back to the files of before the last."""
+        """A file that fails to load keeps its last good model. None undoes the last change."""
         files = self._earlier_files if files is None else files
         self._file_count, self._earlier_files = len(files), tuple(self._models)
         models = {file: self._models[file] for file in files if file in self._models}
@@ -93,7 +93,7 @@ class LoadedModels:
         self._models = dict(sorted(models.items(), key=lambda item: item[0].name))
         outcome = self._publish(failures, has_changed)
         if has_changed:
-            self._settle(free_old_models=True)
+            self._prepare_to_fork(free_old_models=True)
         return outcome
 
     def _last_good(self, file: ModelFile) -> "dict[ModelFile, Model]":
@@ -117,10 +117,10 @@ class LoadedModels:
     def _import(self) -> None:
         self._begin("importing vLLM")
         prepare_for_rendering(self._settings.limits.max_image_pixels)
-        from ...providers.render.memory.conversation_cache import Trails
+        from ...providers.render.memory.conversation_cache import ConversationCache
         from ..worker import main as worker  # noqa: F401  (loaded here so that workers share it)
 
-        self._trails = Trails(self._settings.cache_bytes("conversations"))
+        self._conversations = ConversationCache(self._settings.cache_bytes("conversations"))
 
     def _load(self, file: ModelFile, is_again: bool = False) -> "Model":
         from ...providers.render.model import Model
@@ -136,7 +136,7 @@ class LoadedModels:
         self._forget_files()
         try:
             begin = begin_again if is_again else self._begin
-            return Model(own, begin, self._trails.for_another_model())
+            return Model(own, begin, self._conversations.for_another_model())
         finally:
             logging.disable(logging.NOTSET)
 
@@ -146,7 +146,7 @@ class LoadedModels:
 
             forget_loaded_files()
 
-    def _settle(self, free_old_models: bool = False) -> None:
+    def _prepare_to_fork(self, free_old_models: bool = False) -> None:
         from ...providers.loading.stock import load_processor
 
         self._forget_files()
@@ -199,7 +199,7 @@ class LoadedModels:
 def _clash(
     file: ModelFile, models: "dict[ModelFile, Model]", own_names: Iterable[str] = ()
 ) -> Failed | None:
-    """If another file has one of this one's names, other than `own_names`."""
+    """A failure if another file's model has one of this file's names, apart from `own_names`."""
     names = models[file].names().difference(own_names)
     for other, model in models.items():
         if other is not file and (shared := sorted(names & model.names())):

@@ -19,7 +19,7 @@ from ...core.logs import configure_logs, log_to
 from ..ipc import control
 from .loaded_models import LoadedModels
 
-log = logging.getLogger("tokenside.sidecar.parent.main")
+log = logging.getLogger("tokenside.sidecar.parent")
 _PR_SET_PDEATHSIG = 1
 
 
@@ -69,10 +69,7 @@ class Parent:
                 self._end()
             case control.Fork():
                 with socket.socket(fileno=fds[0]) as channel:
-                    self._children.add(
-                        self._fork(partial(work, self._models.catalog, channel, fds[1]))
-                    )
-                os.close(fds[1])
+                    self._children.add(self._fork(partial(work, self._models.catalog, channel)))
             case control.Kill(pid) if pid in self._children:
                 os.kill(pid, signal.SIGKILL)
             case control.Change(files):

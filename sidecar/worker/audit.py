@@ -1,4 +1,4 @@
-"""In a worker: holds a reply that it has sent against what stock vLLM makes of the request."""
+"""Compares a reply that the worker has sent with what stock vLLM makes of the same request."""
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ...core.errors import Reason, RequestError
 from ...core.requests import Json, RenderRequest
+from ...core.routes import GRPC_METHODS, ROUTES
 from ...providers.media.connector import RequestMedia
 from ...providers.media.image_files import is_damaged, pixel_count
 from ...providers.media.urls import has_uuids
@@ -20,16 +21,10 @@ from ...providers.render.check import Answer, Verdict, judge
 from ...providers.render.model import Model
 from ...providers.render.run import Run
 from ...serving.messages import parse
-from ..ipc.frames import Kind, Work
+from ..ipc.frames import Work
 from . import decode
 from .handlers import Handlers, audited_item, paths_on
 
-_GRPC_REPLIES: dict[Kind, Any] = {
-    Kind.GRPC_CHAT: pb.RenderChatResponse,
-    Kind.GRPC_COMPLETION: pb.RenderCompletionResponse,
-    Kind.GRPC_MESSAGES: pb.RenderMessagesResponse,
-    Kind.GRPC_RESPONSES: pb.RenderResponsesResponse,
-}
 # The fast paths lay out images that the stock path would need gigabytes to decode.
 _MAX_PIXELS = 30_000_000
 # These say nothing of the request, and may not come again.
@@ -39,9 +34,9 @@ _PASSING_FAILURES = (Reason.MEDIA_FETCH_FAILED, Reason.OVERLOADED, Reason.BODY_T
 @dataclass(frozen=True, slots=True)
 class Answered:
     job: Work
-    body: decode.Body
+    body: bytes
     media: RequestMedia
-    """With the files that were downloaded for the answer."""
+    """Holds the files that were downloaded for the answer."""
     outcome: bytes | Reason
     """The reply as it was sent, or why the request was refused."""
     began_at: float
@@ -56,7 +51,7 @@ class Auditor:
         self._catalog, self._handlers = catalog, handlers
 
     async def audit(self, answered: Answered) -> tuple[str, Verdict]:
-        """With the model's name."""
+        """Gives the model's name, and the verdict."""
         name = ""
         try:
             answered = _one_request(answered)
@@ -74,15 +69,15 @@ class Auditor:
             try:
                 reply = await self._handlers.answer(job, answered.body, Run(paths, answered.media))
             except RequestError as error:
-                return _comparable(job.kind, error.reason, is_stock=not paths)
-            return _comparable(job.kind, b"".join(reply), is_stock=not paths)
+                return _comparable(job.route, error.reason, is_stock=not paths)
+            return _comparable(job.route, reply, is_stock=not paths)
 
         def may_differ() -> bool:
             # A uuid's answer depends on what each path has seen under it before. Damage that only
             # a full decode finds is the one difference that is allowed.
             return self._has_uuids(answered, model) or any(map(is_damaged, image_files))
 
-        sent = _comparable(job.kind, answered.outcome)
+        sent = _comparable(job.route, answered.outcome)
         return await judge(
             Answer(sent, paths_on(model, job), answered.began_at), render, may_differ
         )
@@ -90,12 +85,12 @@ class Auditor:
     def _model_of(self, answered: Answered) -> Model:
         if len(self._catalog.models) == 1:
             return self._catalog.models[0]
-        if answered.job.kind is Kind.GRPC_TOKENIZE:
-            return self._catalog.by_name(parse(pb.TokenizeRequest, answered.body.message).model)
+        if answered.job.route == "Tokenize":
+            return self._catalog.by_name(parse(pb.TokenizeRequest, answered.body).model)
         return self._catalog.for_request(self._request(answered))
 
     def _has_uuids(self, answered: Answered, model: Model) -> bool:
-        if answered.job.kind is Kind.GRPC_TOKENIZE:
+        if answered.job.route == "Tokenize":
             return False
         try:
             return has_uuids(model.reader.plain_body(self._request(answered)))
@@ -103,48 +98,48 @@ class Auditor:
             return False
 
     def _request(self, answered: Answered) -> RenderRequest:
-        if answered.job.kind is Kind.GRPC_BATCH:
-            item = pb.RenderBatchRequest.FromString(answered.body.message).items[0]
+        if answered.job.route == "RenderBatch":
+            item = pb.RenderBatchRequest.FromString(answered.body).items[0]
             return decode.from_batch_item(item, self._catalog.limits)
         return decode.from_call(answered.job, answered.body, self._catalog.limits)
 
 
 def _one_request(answered: Answered) -> Answered:
     """Cuts a batch, and its reply, down to the item that is to be checked."""
-    if answered.job.kind is not Kind.GRPC_BATCH:
+    if answered.job.route != "RenderBatch":
         return answered
     if not (isinstance(answered.outcome, bytes) and answered.outcome):
         raise _CannotTell  # It was empty, or refused as a whole: nothing was rendered.
-    batch = pb.RenderBatchRequest.FromString(answered.body.message)
+    batch = pb.RenderBatchRequest.FromString(answered.body)
     index = audited_item(answered.job, batch)
     result = pb.RenderBatchResponse.FromString(answered.outcome).results[index]
     return replace(
         answered,
-        body=decode.Body(pb.RenderBatchRequest(items=[batch.items[index]]).SerializeToString()),
+        body=pb.RenderBatchRequest(items=[batch.items[index]]).SerializeToString(),
         outcome=pb.RenderBatchResponse(results=[result]).SerializeToString(),
     )
 
 
-def _comparable(kind: Kind, outcome: bytes | Reason, is_stock: bool = False) -> object:
-    """All of a reply but what differs between two right ones. Of a refusal, its code."""
+def _comparable(route: str, outcome: bytes | Reason, is_stock: bool = False) -> object:
+    """The reply without the parts in which two right ones may differ, or a refusal's code."""
     if isinstance(outcome, Reason):
         if outcome in _PASSING_FAILURES or outcome is Reason.INTERNAL:
             raise _CannotTell
-        if is_stock and outcome is Reason.LIMIT_EXCEEDED:  # Some bind only the slow ways.
+        if is_stock and outcome is Reason.LIMIT_EXCEEDED:  # Some limits bind only stock vLLM.
             raise _CannotTell
         return outcome.code
-    if kind is Kind.GRPC_TOKENIZE or kind in decode.TOKEN_ROUTES:
+    if ROUTES[route].action in ("text_to_ids", "render_tokens"):
         return outcome
-    if kind in decode.HTTP_APIS:
+    if route not in GRPC_METHODS:
         reply = msgspec.json.decode(outcome)
         return list(map(_comparable_json, reply if isinstance(reply, list) else [reply]))
-    if kind is Kind.GRPC_BATCH:
+    if route == "RenderBatch":
         (result,) = pb.RenderBatchResponse.FromString(outcome).results
         if result.HasField("error"):
-            return _comparable(kind, Reason[result.error.reason], is_stock)
+            return _comparable(route, Reason[result.error.reason], is_stock)
         return list(map(_comparable_prompt, result.prompts))
-    reply = _GRPC_REPLIES[kind].FromString(outcome)
-    prompts = reply.prompts if kind is Kind.GRPC_COMPLETION else [reply.prompt]
+    reply = getattr(pb, f"{route}Response").FromString(outcome)
+    prompts = reply.prompts if route == "RenderCompletion" else [reply.prompt]
     return list(map(_comparable_prompt, prompts))
 
 
@@ -167,6 +162,6 @@ def _comparable_prompt(prompt: RenderedPrompt) -> object:
 
 
 def _tensors(serialized: bytes) -> dict[str, Any]:
-    """By name. The rest says where the item stood in a batch, which vLLM's cache decides."""
+    """The tensors by name, without their places in a batch, which vLLM's cache decides."""
     elements = msgspec.msgpack.decode(serialized) if serialized else {}
     return {name: element["data"] for name, element in elements.items()}

@@ -1,35 +1,32 @@
-"""In a worker: from a job's bytes to its reply's bytes."""
+"""Answers a job: from the bytes of its request to the bytes of its reply."""
 
 from dataclasses import asdict
 from time import thread_time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from google.rpc.code_pb2 import Code
 
-from tokenside.v1 import prompt_pb2
 from tokenside.v1 import render_pb2 as pb
+from tokenside.v1.prompt_pb2 import Fingerprint
 
 from ...core.errors import Reason, RequestError
-from ...core.fast_paths import ALL_PATHS
 from ...core.faults import internal_error
 from ...core.limits import check_value_count
 from ...core.requests import RenderRequest
 from ...core.results import Rendered, Report
+from ...core.routes import GRPC_METHODS, ROUTES
 from ...core.settings import MIB
 from ...providers.loading.optional import unavailable
 from ...providers.render.catalog import Catalog
 from ...providers.render.model import Model
 from ...providers.render.run import Run
-from ...providers.upstream.stock.serving import REPLIES_HAVE_MASKS
 from ...serving.messages import parse
-from ..ipc.frames import DECODING_ROUTES, Kind, Work
-from . import decode, replies, wire
+from ..ipc.frames import Work
+from . import decode, replies
 
 if TYPE_CHECKING:
     from ...providers.render.text import TextCodec
 
-# Each reply has its prompts, results or IDs there, and so has a batch's result.
-_FIRST_FIELD = 1
 _SECONDS_AN_ITEM, _SECONDS_A_PIECE = 2e-4, 2e-5
 
 
@@ -37,37 +34,38 @@ class Handlers:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._limits = catalog, catalog.limits
         self._fingerprints = {
-            model: prompt_pb2.Fingerprint(**asdict(model.info.fingerprint)).SerializeToString()
-            for model in catalog.models
+            model: Fingerprint(**asdict(model.info.fingerprint)) for model in catalog.models
         }
 
-    async def answer(self, job: Work, body: decode.Body, run: Run) -> list[bytes]:
-        """In pieces. Raises `RequestError` for a refusal, and anything else for its own fault."""
-        match job.kind:
-            case Kind.GRPC_TOKENIZE:
-                return await self._tokenize(job, parse(pb.TokenizeRequest, body.message), run)
-            case Kind.GRPC_DETOKENIZE:
-                return [await self._detokenize(job, parse(pb.DetokenizeRequest, body.message), run)]
-            case Kind.GRPC_BATCH:
-                return await self._batch(job, parse(pb.RenderBatchRequest, body.message), run)
-        if job.kind in DECODING_ROUTES:
-            model = _begin_on(self._catalog.for_request(RenderRequest("chat", body.json)), job, run)
-            return [await model.decoder.answer(DECODING_ROUTES[job.kind], body.json, run)]
-        request = decode.from_call(job, body, self._limits)
+    async def answer(self, job: Work, body: bytes, run: Run) -> bytes:
+        """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
+        match ROUTES[job.route].action:
+            case "text_to_ids":
+                return await self._tokenize(job, parse(pb.TokenizeRequest, body), run)
+            case "ids_to_text":
+                return await self._detokenize(job, parse(pb.DetokenizeRequest, body), run)
+            case "render_batch":
+                return await self._batch(job, parse(pb.RenderBatchRequest, body), run)
+            case "ask_vllm":
+                model = _begin_on(self._catalog.for_request(RenderRequest("chat", body)), job, run)
+                return await model.decoder.answer(job.route, body, run)
+        return await self._render(job, decode.from_call(job, body, self._limits), run)
+
+    async def _render(self, job: Work, request: RenderRequest, run: Run) -> bytes:
         model = _begin_on(self._catalog.for_request(request), job, run)
         results = await model.render(request, run)
-        if job.kind is Kind.HTTP_TOKENIZE:
+        if job.route in GRPC_METHODS:
+            self._add_prompts(reply := getattr(pb, f"{job.route}Response")(), model, results)
+            return reply.SerializeToString()
+        if request.only_tokens and request.api == "messages":
+            return replies.as_count(results[0])
+        if request.only_tokens:
             return replies.as_tokens(results[0], model.info.max_model_len)
-        if job.kind is Kind.HTTP_COUNT_TOKENS:
-            return [replies.as_count(results[0])]
-        if job.kind in decode.HTTP_APIS:
-            bodies = [replies.as_json(result, REPLIES_HAVE_MASKS) for result in results]
-            if request.api != "completion":
-                return bodies[0]
-            return [b"[", b",".join(map(b"".join, bodies)), b"]"]
-        return self._prompts(model, results)
+        if request.api == "completion":
+            return b"[%s]" % b",".join(map(replies.as_json, results))
+        return replies.as_json(results[0])
 
-    async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> list[bytes]:
+    async def _batch(self, job: Work, batch: pb.RenderBatchRequest, run: Run) -> bytes:
         if len(batch.items) > self._limits.max_batch:
             raise RequestError(
                 f"items has {len(batch.items)} entries, and the limit is {self._limits.max_batch}. "
@@ -75,10 +73,10 @@ class Handlers:
                 "items",
                 Reason.LIMIT_EXCEEDED,
             )
-        reply, room = list[bytes](), self._limits.max_reply_mb * MIB
+        pieces, room = list[bytes](), self._limits.max_reply_mb * MIB
         run.media.supervisor.expect(len(batch.items) * _SECONDS_AN_ITEM)
         for index, item in enumerate(batch.items):
-            # Only the job's own media outlasts it, so that goes to the item an audit would check.
+            # An audit needs its item's downloads, and only the job's own `media` outlasts the job.
             media = run.media if index == audited_item(job, batch) else run.media.for_next_request()
             own, start = Run(run.paths, media), thread_time()
             try:
@@ -88,37 +86,35 @@ class Handlers:
                 model = self._catalog.for_request(request)
                 own.report = _report_for(model, run.report)
                 results = await _begin_on(model, job, own).render(request, own)
-                outcome = self._prompts(model, results)
+                self._add_prompts((reply := pb.RenderBatchResponse()).results.add(), model, results)
+                piece = reply.SerializeToString()
                 run.faults.extend(own.faults)
-                if (room := room - sum(map(len, outcome))) < 0:
+                if (room := room - len(piece)) < 0:
                     raise _reply_is_full()
             except RequestError as error:
-                outcome = [_failure(error)]
+                piece = _failed_item(error)
             except Exception as error:
-                outcome = [_failure(internal_error(error, job.call_id))]
+                piece = _failed_item(internal_error(error, job.call_id))
             run.media.supervisor.expect(max(thread_time() - start - _SECONDS_AN_ITEM, 0))
-            reply += wire.field(_FIRST_FIELD, *outcome)
-        return reply
+            pieces.append(piece)
+        return b"".join(pieces)  # Protobuf reads joined messages as one, with all their results.
 
-    def _prompts(self, model: Model, results: list[Rendered]) -> list[bytes]:
-        pieces = []
+    def _add_prompts(self, reply: Any, model: Model, results: list[Rendered]) -> None:
         for result in results:
-            pieces += wire.field(
-                _FIRST_FIELD, *replies.as_prompt(result, self._fingerprints[model])
-            )
-        return pieces
+            prompt = reply.prompts.add() if hasattr(reply, "prompts") else reply.prompt
+            prompt.fingerprint.CopyFrom(self._fingerprints[model])
+            replies.fill_prompt(prompt, result)
 
     def _codec(self, name: str, job: Work, run: Run) -> "TextCodec":
         if (codec := _begin_on(self._catalog.by_name(name), job, run).codec) is None:
             raise unavailable("Tokenize and Detokenize")
         return codec
 
-    async def _tokenize(self, job: Work, request: pb.TokenizeRequest, run: Run) -> list[bytes]:
+    async def _tokenize(self, job: Work, request: pb.TokenizeRequest, run: Run) -> bytes:
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await self._codec(request.model, job, run).tokenize(
-            request.model, request.text, special, run
-        )
-        return wire.field(_FIRST_FIELD, ids)
+        codec = self._codec(request.model, job, run)
+        ids = await codec.tokenize(request.model, request.text, special, run)
+        return replies.as_token_ids_field(ids)
 
     async def _detokenize(self, job: Work, request: pb.DetokenizeRequest, run: Run) -> bytes:
         check_value_count(len(request.token_ids), self._limits)
@@ -130,19 +126,18 @@ class Handlers:
 
 
 def paths_on(model: Model, job: Work) -> frozenset[str]:
-    off = job.switched_off.get(model.name)
-    return model.paths_on.difference(off) if off else model.paths_on
+    """The model's fast paths, less those that have failed an audit."""
+    return model.paths_on.difference(job.switched_off.get(model.name, ()))
 
 
 def _begin_on(model: Model, job: Work, run: Run) -> Model:
-    paths = paths_on(model, job)
-    run.paths = paths if run.paths is ALL_PATHS else paths.intersection(run.paths)
+    run.paths = paths_on(model, job).intersection(run.paths)
     run.report.model = model.name
     return model
 
 
 def _report_for(model: Model, first: Report) -> Report:
-    """A batch has one for each of its models."""
+    """A batch has one report for each of its models."""
     for report in (first, *first.others):
         if report.model in ("", model.name):
             return report
@@ -160,9 +155,9 @@ def _reply_is_full() -> RequestError:
     return RequestError(message, None, Reason.BODY_TOO_LARGE)
 
 
-def _failure(error: RequestError) -> bytes:
-    outcome = pb.BatchResult()
-    outcome.error.code = Code.Value(error.reason.code)
-    outcome.error.message, outcome.error.reason = error.message, error.reason.name
-    outcome.error.field = (error.field or "").removeprefix("body.")
-    return outcome.SerializeToString()
+def _failed_item(error: RequestError) -> bytes:
+    failure = (reply := pb.RenderBatchResponse()).results.add().error
+    failure.code = Code.Value(error.reason.code)
+    failure.message, failure.reason = error.message, error.reason.name
+    failure.field = (error.field or "").removeprefix("body.")
+    return reply.SerializeToString()

@@ -12,7 +12,7 @@ import uvloop
 from ...core.errors import RequestError
 from ...core.fast_paths import ALL_PATHS
 from ...core.faults import internal_error, log_fault
-from ...core.heap import keep_freed_memory, settle_heap
+from ...core.heap import freeze_heap
 from ...core.limits import check_reply_size
 from ...core.supervision import TooHeavy
 from ...providers.media.connector import RequestMedia
@@ -20,23 +20,21 @@ from ...providers.render.catalog import Catalog
 from ...providers.render.run import Run
 from ...providers.render.start_up import warm_up
 from ..ipc.channel import Channel
-from ..ipc.frames import Done, Failure, Follow, Heavy, Kind, SendWhole, ToWorker, Warm, Work
+from ..ipc.frames import Done, Failure, Follow, Heavy, ToWorker, Warm, Work
 from .audit import Answered, Auditor
-from .decode import Body, copy_around, copy_body, places_in_job
 from .handlers import Handlers
 from .supervisor import JobSupervisor
 
 _WARM_UP_SECONDS = 300
 
 
-def work(catalog: Catalog, front: socket.socket, shared_fd: int) -> None:
+def work(catalog: Catalog, front: socket.socket) -> None:
     os.nice(5)  # With every core busy, the front must still answer its health checks.
-    keep_freed_memory()
-    uvloop.run(_Worker(catalog, shared_fd).run(front))
+    uvloop.run(_Worker(catalog).run(front))
 
 
 class _Worker:
-    def __init__(self, catalog: Catalog, shared_fd: int) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._handlers = Handlers(catalog)
         self._auditor = Auditor(catalog, self._handlers)
@@ -44,45 +42,39 @@ class _Worker:
         self._logged_faults: set[tuple[str, str, int]] = set()
         self._tasks: dict[int, tuple[asyncio.Task[None], JobSupervisor]] = {}
         self._closed = asyncio.Event()
-        self._channel = Channel[ToWorker](ToWorker, shared_fd, self._received, self._closed.set)
+        self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
         for model in self._catalog.models:
             signal.alarm(_WARM_UP_SECONDS)  # Ends a worker that hangs here, so it is replaced.
             await warm_up(model)
         signal.alarm(0)
-        settle_heap()
+        freeze_heap()
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, front)
         self._channel.send(Warm(os.getpid()))
         await self._closed.wait()
 
-    def _received(self, head: ToWorker, frame: memoryview) -> None:
+    def _received(self, head: ToWorker, body: bytes) -> None:
         if isinstance(head, Work):
-            self._begin(head, frame)
+            supervisor = JobSupervisor(self._channel, head)
+            self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
         elif isinstance(head, Follow):
             self._catalog.follow(head.adapters)
         elif head.id in self._tasks:
             task, supervisor = self._tasks[head.id]
             supervisor.is_cancelled = True
-            if supervisor.waits:  # Otherwise one of vLLM's threads would go on with it, unwatched.
+            # Only a download is cut short: one of vLLM's threads would go on with other work.
+            if supervisor.waits:
                 task.cancel()
 
-    def _begin(self, job: Work, frame: memoryview) -> None:
-        body = copy_around(job.gaps, job.kind, frame) if job.gaps else copy_body(job.kind, frame)
-        if body is None:
-            self._channel.send(SendWhole(job.id))
-            return
-        supervisor = JobSupervisor(self._channel, job)
-        self._tasks[job.id] = asyncio.create_task(self._do(job, body, supervisor)), supervisor
-
-    async def _do(self, job: Work, body: Body, supervisor: JobSupervisor) -> None:
+    async def _do(self, job: Work, body: bytes, supervisor: JobSupervisor) -> None:
         start, media = perf_counter(), RequestMedia(self._catalog.limits, supervisor)
         if job.downloads:
             media.downloads.add_files(job.downloads)
         run = Run(ALL_PATHS, media)
-        done, reply = Done(job.id, run.report), list[bytes]()
+        done, reply = Done(job.id, run.report), b""
         try:
-            if job.kind is Kind.AUDIT:
+            if job.audit_of is not None:
                 await self._audit(done, job, supervisor)
             else:
                 reply = await self._answer(job, body, run)
@@ -98,21 +90,19 @@ class _Worker:
         finally:
             del self._tasks[job.id]
         seconds = run.report.seconds["worker"] = perf_counter() - start
-        if in_json := run.report.held_files:
-            run.report.held_files = places_in_job(body, in_json)
         done.was_heavy = supervisor.is_heavy
         if job.keep_for_audit:
-            outcome = done.failure.reason if done.failure else b"".join(reply)
+            outcome = done.failure.reason if done.failure else reply
             self._kept = Answered(job, body, media, outcome, time() - seconds)
-        self._channel.send(done, reply, job.may_share)
+        self._channel.send(done, reply)
 
-    async def _answer(self, job: Work, body: Body, run: Run) -> list[bytes]:
+    async def _answer(self, job: Work, body: bytes, run: Run) -> bytes:
         reply = await self._handlers.answer(job, body, run)
-        if job.kind is not Kind.GRPC_BATCH:
-            check_reply_size(sum(map(len, reply)), self._catalog.limits)
+        if job.route != "RenderBatch":  # A batch refuses only the items that do not fit.
+            check_reply_size(len(reply), self._catalog.limits)
         for path, error in run.faults:
             run.stepped_aside(path, "error")
-            # One that every request meets would flood the log. The metric goes on counting.
+            # Each place is logged once, or a fault that every request meets would flood the log.
             *_, (frame, line) = traceback.walk_tb(error.__traceback__)
             if (place := (path, frame.f_code.co_filename, line)) not in self._logged_faults:
                 self._logged_faults.add(place)

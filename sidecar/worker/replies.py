@@ -1,72 +1,55 @@
 """Writes a rendered prompt as a protobuf message, or as vLLM's HTTP reply."""
 
-from functools import lru_cache
-
 import numpy as np
 import pybase64
+from google.protobuf.wrappers_pb2 import BytesValue
 
-from tokenside.v1 import prompt_pb2
+from tokenside.v1.prompt_pb2 import RenderedPrompt
 
-from ...core.json_text import write
+from ...core.json_text import write, write_ids
 from ...core.requests import IMAGE_MODALITIES, Json
-from ...core.results import Digests, Features, Rendered, in_prompt_order
-from .wire import field, field_head, number_field
-
-_IDS = prompt_pb2.RenderedPrompt.TOKEN_IDS_FIELD_NUMBER
-_COUNT = prompt_pb2.RenderedPrompt.TOKEN_COUNT_FIELD_NUMBER
-_FINGERPRINT = prompt_pb2.RenderedPrompt.FINGERPRINT_FIELD_NUMBER
-_BLOCK_HASHES = prompt_pb2.RenderedPrompt.BLOCK_HASHES_FIELD_NUMBER
-_DIGESTS = prompt_pb2.BlockHashes.DIGESTS_FIELD_NUMBER
-_LOW_BITS = prompt_pb2.BlockHashes.LOW_BITS_FIELD_NUMBER
+from ...core.results import Features, Rendered, in_prompt_order
+from ...providers.upstream.stock.serving import REPLIES_HAVE_MASKS
 
 
-def as_json(result: Rendered, with_masks: bool) -> list[bytes]:
-    """In pieces."""
-    assert result.generation is not None and result.ids_as_json
+def as_json(result: Rendered) -> bytes:
+    """The reply of a `/render` route."""
+    assert result.generation is not None
     features = result.features
-    media = _without_masks(features) if features and not with_masks else features
+    media = _without_masks(features) if features and not REPLIES_HAVE_MASKS else features
     rest = write({"features": media} | result.generation)
-    return [b'{"token_ids":', result.ids_as_json, b",", rest[1:]]
+    return b'{"token_ids":%s,%s' % (write_ids(result.token_ids), memoryview(rest)[1:])
 
 
-def as_tokens(result: Rendered, context: int) -> list[bytes]:
-    """The reply of `/tokenize`, in pieces."""
-    assert result.ids_as_json
-    head = b'{"count":%d,"max_model_len":%d,"tokens":' % (len(result.token_ids) // 4, context)
-    return [head, result.ids_as_json, b',"token_strs":', write(result.token_strings), b"}"]
+def as_tokens(result: Rendered, context: int) -> bytes:
+    """The reply of `/tokenize`."""
+    values = result.token_count, context, write_ids(result.token_ids), write(result.token_strings)
+    return b'{"count":%d,"max_model_len":%d,"tokens":%s,"token_strs":%s}' % values
 
 
 def as_count(result: Rendered) -> bytes:
     """The reply of `/v1/messages/count_tokens`."""
-    count = len(result.token_ids) // 4
+    count = result.token_count
     return write({"input_tokens": count, "context_management": {"original_input_tokens": count}})
 
 
-def _without_masks(features: Features) -> Json:
-    spans = {
-        modality: [{"offset": span["offset"], "length": span["length"]} for span in some]
-        for modality, some in features["mm_placeholders"].items()
-    }
-    return {**features, "mm_placeholders": spans}
+def as_token_ids_field(packed_ids: bytes) -> bytes:
+    """The wire form of `repeated fixed32 token_ids = 1`, made with no Python object for each ID.
+
+    It is the same as that of a `bytes` field with that number, which is all that `BytesValue` has.
+    """
+    return BytesValue(value=packed_ids).SerializeToString()
 
 
-@lru_cache(maxsize=64)
-def _identity(fingerprint: bytes, model: str | None, cache_salt: str | None) -> bytes:
-    named = prompt_pb2.RenderedPrompt(model=model or "", cache_salt=cache_salt or "")
-    return b"".join(field(_FINGERPRINT, fingerprint)) + named.SerializeToString()
-
-
-def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
-    """A `RenderedPrompt`'s wire form, in pieces. Its IDs are already in that form."""
-    pieces = [number_field(_COUNT, len(result.token_ids) // 4)]
+def fill_prompt(prompt: RenderedPrompt, result: Rendered) -> None:
+    prompt.token_count, prompt.text = result.token_count, result.text
+    prompt.model, prompt.cache_salt = result.model or "", result.cache_salt or ""
     if not result.omit_ids:
-        pieces += field_head(_IDS, len(result.token_ids)), result.token_ids
-    if result.block_hashes is not None:
-        pieces += field(_BLOCK_HASHES, *_block_hashes(result.block_hashes))
-    pieces.append(_identity(fingerprint, result.model, result.cache_salt))
-    if not (result.text or result.features or result.generation):
-        return pieces
-    prompt = prompt_pb2.RenderedPrompt(text=result.text)
+        prompt.MergeFromString(as_token_ids_field(result.token_ids))
+    if (hashes := result.block_hashes) is not None:
+        rows = np.frombuffer(hashes.data, np.uint8).reshape(-1, hashes.size)
+        prompt.block_hashes.digests.extend(rows.view(f"V{hashes.size}").ravel().tolist())
+        prompt.block_hashes.low_bits.extend(rows[:, -8:].copy().view(">u8").ravel().tolist())
     if result.features:
         _add_features(prompt, result.features, result)
     if result.sources:
@@ -78,21 +61,9 @@ def as_prompt(result: Rendered, fingerprint: bytes) -> list[bytes]:
         generation.parse_context_json = _json(rest.pop("parse_context"))
         generation.request_json = _json(rest)
         generation.set_by_client.extend(result.set_by_client)
-    return [*pieces, prompt.SerializeToString()]
 
 
-def _block_hashes(digests: Digests) -> list[bytes]:
-    if not digests:
-        return []
-    rows = np.frombuffer(digests.data, np.uint8).reshape(-1, digests.size)
-    head = np.frombuffer(field_head(_DIGESTS, digests.size), np.uint8)
-    listed = np.empty((len(rows), len(head) + digests.size), np.uint8)
-    listed[:, : len(head)], listed[:, len(head) :] = head, rows
-    low_bits = np.ascontiguousarray(rows[:, -8:]).view(">u8").astype("<u8")
-    return [listed.tobytes(), *field(_LOW_BITS, low_bits.tobytes())]
-
-
-def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, result: Rendered) -> None:
+def _add_features(prompt: RenderedPrompt, media: Features, result: Rendered) -> None:
     for modality, index, span in in_prompt_order(media):
         feature = prompt.features.add(
             modality=modality, hash=media["mm_hashes"][modality][index], **span
@@ -106,6 +77,14 @@ def _add_features(prompt: prompt_pb2.RenderedPrompt, media: Features, result: Re
         uuid = result.uuids[index] if result.uuids and modality in IMAGE_MODALITIES else None
         if uuid is not None:
             feature.uuid = uuid
+
+
+def _without_masks(features: Features) -> Json:
+    spans = {
+        modality: [{"offset": span["offset"], "length": span["length"]} for span in some]
+        for modality, some in features["mm_placeholders"].items()
+    }
+    return {**features, "mm_placeholders": spans}
 
 
 def _json(value: object) -> str:

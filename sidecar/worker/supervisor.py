@@ -1,4 +1,4 @@
-"""In a worker: tells the front what a job has found that it needs."""
+"""Tells the front when a job waits for a download, and ends one that is too heavy to run now."""
 
 from asyncio import CancelledError
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ class JobSupervisor(Supervisor):
         self._channel, self._id, self._allowance = channel, job.id, job.allowance
         self._expected_seconds = 0.0
         self.waits = 0
-        """The downloads that are under way."""
+        """The number of downloads that are under way."""
         self.is_heavy = self.is_cancelled = False
 
     def expect(self, seconds: float) -> None:

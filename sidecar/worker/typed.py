@@ -17,7 +17,7 @@ _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 
 class Chat(TypedChat):
     def __init__(self, chat: pb.Chat, attachments: dict[str, bytes], limits: Limits) -> None:
-        """The whole body puts the files that came as bytes into `attachments`, by their URLs."""
+        """Building the whole body fills `attachments` with the files that came as bytes."""
         self._chat, self._attachments, self._limits = chat, attachments, limits
 
     def __call__(self) -> Json:

@@ -1,1 +1,1 @@
-"""The stages' fast forms. Each gives the exact answer of the stock form, or steps aside."""
+"""The fast paths. Each gives the exact answer of stock vLLM for one stage, or steps aside."""

@@ -1,4 +1,4 @@
-"""Builds the stages' fast forms. One that cannot be imported or built stays off, and says why."""
+"""Builds the fast paths. One that cannot be imported or built stays off, and says why."""
 
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,9 +9,8 @@ from ....core.fast_paths import StepAside
 from ....core.results import Rendered
 from ....core.settings import RenderSettings
 from ...loading.optional import cannot_build
-from ..memory.conversation_cache import Trails
+from ..memory.conversation_cache import ConversationCache
 from .known_blocks import KnownBlocks
-from .printed_ids import PrintedIds
 
 if TYPE_CHECKING:
     from ..template import FastTemplate
@@ -24,10 +23,12 @@ T = TypeVar("T")
 DirectReply = Callable[[Any, Any, bool], Coroutine[Any, Any, list[Rendered]]]
 
 
-class FastForms:
-    def __init__(self, stock: ServingRender, settings: RenderSettings, trails: Trails) -> None:
+class FastPaths:
+    def __init__(
+        self, stock: ServingRender, settings: RenderSettings, conversations: ConversationCache
+    ) -> None:
         self._stock, self._online = stock, stock.online_renderer
-        self._settings, self._trails = settings, trails
+        self._settings, self._conversations = settings, conversations
         self.off: dict[str, str] = {}
         """The fast paths that were not built, each with its reason."""
         self.tokenizer = self.build("tokenizer", self._tokenizer)
@@ -38,7 +39,6 @@ class FastForms:
         self.turns: KnownTurns | None = history[1] if history else None
         self.layout = self.build("image_layout", self._layout)
         self.blocks = self.build("block_hashes", self._blocks)
-        self.printed_ids = PrintedIds()
 
     def build(self, path: str, import_and_build: Callable[[], T]) -> T | None:
         if not self._settings.fast_paths:
@@ -94,7 +94,7 @@ class FastForms:
         if (encoder := encoder_of(self._online)) is None:
             raise StepAside("the model reads messages in its own way")
         turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
-        return HistoryReader(self._stock, self._settings, self._trails), turns
+        return HistoryReader(self._stock, self._settings, self._conversations), turns
 
     def _blocks(self) -> KnownBlocks:
         from ...upstream.blocks import block_hasher  # noqa: F401  Without it there is nothing to resume.

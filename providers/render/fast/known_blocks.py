@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ....core.requests import BlockHashing
 from ....core.results import Digests, Rendered, in_prompt_order
 from ..memory.compare import equal_items, equal_tokens
-from ..memory.conversation_cache import Trail
+from ..memory.conversation_cache import CachedConversation
 
 HashBlocks = Callable[[Digests | None], Digests]
 """Gives all of a prompt's digests, given the first ones."""
@@ -21,7 +21,12 @@ class _Hashed(NamedTuple):
 
 class KnownBlocks:
     def hash(
-        self, prompt: Rendered, how: BlockHashing, lineage: object, rest: HashBlocks, trail: Trail
+        self,
+        prompt: Rendered,
+        how: BlockHashing,
+        lineage: object,
+        rest: HashBlocks,
+        cached: CachedConversation,
     ) -> Digests:
         """`lineage` is all else that enters the hashes: the adapter and the salt."""
         hashes = prompt.features["mm_hashes"] if prompt.features else {}
@@ -29,7 +34,7 @@ class KnownBlocks:
             (span["offset"], span["length"], modality, hashes[modality][index])
             for modality, index, span in in_prompt_order(prompt.features)
         ]
-        last: _Hashed | None = trail.recall(self)
+        last: _Hashed | None = cached.recall(self)
         first = None
         if last and last.settings == (how, lineage):
             count = equal_items(media, last.media)
@@ -42,5 +47,5 @@ class KnownBlocks:
             first = last.digests.first(blocks) if blocks else None
         digests = rest(first)
         size = len(prompt.token_ids) + len(digests.data) + 400 * len(media)
-        trail.keep(self, _Hashed((how, lineage), prompt.token_ids, media, digests), size)
+        cached.keep(self, _Hashed((how, lineage), prompt.token_ids, media, digests), size)
         return digests

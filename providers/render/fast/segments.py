@@ -10,7 +10,7 @@ import msgspec
 
 from ....core.results import Report
 from ..memory.compare import equal_items
-from ..memory.conversation_cache import Trail
+from ..memory.conversation_cache import CachedConversation
 from .cuts import Cuts
 
 _SEGMENT_BYTES = 250
@@ -25,7 +25,7 @@ class _Segment(msgspec.Struct, gc=False):
 
 
 class _Text(NamedTuple):
-    """A segment's."""
+    """The text of one segment."""
 
     pieces: list[str]
     first_offset: int
@@ -49,11 +49,11 @@ class Segments:
         encode: Callable[[str], bytes],
         most_bytes: float,
         extra_weight: int,
-        trail: Trail,
+        cached: CachedConversation,
         report: Report,
     ) -> list[bytes]:
         """Each segment's IDs. It stops once the new ones alone are over `most_bytes`."""
-        last: _Tokenized = trail.recall(self) or _Tokenized([], [(0, 0)], [])
+        last: _Tokenized = cached.recall(self) or _Tokenized([], [(0, 0)], [])
         shared = equal_items(pieces, last.pieces)
         kept = max(bisect_left(last.starts, (shared, 0)) - 1, 0)
         starts, segments = last.starts[: kept + 1], last.segments[:kept]
@@ -74,7 +74,7 @@ class Segments:
                 break
         else:
             weight = extra_weight + sum(map(_weight_of, segments))
-            trail.keep(self, _Tokenized(pieces, starts, segments), weight)
+            cached.keep(self, _Tokenized(pieces, starts, segments), weight)
         report.caches.append(("segments", len(segments) - misses, misses))
         return list(map(_ids_of, segments))
 

@@ -10,7 +10,7 @@ from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
 from ...upstream.encoders.tokenizers import require_plain_tokenizer
 from ..long_text import PromptEncoder, context_of, past_the_context
-from ..memory.conversation_cache import NO_TRAIL, Trail
+from ..memory.conversation_cache import NOT_CACHED, CachedConversation
 from ..run import Run
 from .cuts import Cuts
 from .segments import Segments
@@ -47,7 +47,7 @@ class FastTokenizer:
         self._segments = Segments(Cuts(added, normalizes))
 
     def encode(
-        self, text: str | list[str], params: TokenizeParams, trail: Trail, run: Run
+        self, text: str | list[str], params: TokenizeParams, cached: CachedConversation, run: Run
     ) -> PackedIds:
         """`text` may be a list of pieces. Those that the last request had keep their tokens."""
         truncating = params.truncate_prompt_tokens is not None
@@ -64,12 +64,14 @@ class FastTokenizer:
                 prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
                 return pack(prompt["prompt_token_ids"])
 
-        encode_segment = PromptEncoder(encode_whole, context_of(params), run.media).encode
+        encode_segment = PromptEncoder(
+            encode_whole, context_of(params), run.media, run.count_limit
+        ).encode
         most_bytes = 4 * limit if limit and not truncating else inf
-        if trail is NO_TRAIL and len(pieces) == 1:
+        if cached is NOT_CACHED and len(pieces) == 1:
             ids = [encode_segment(pieces[0])]
         else:
-            arguments = encode_segment, most_bytes, own_bytes, trail, run.report
+            arguments = encode_segment, most_bytes, own_bytes, cached, run.report
             ids = self._segments.encode(pieces, *arguments)
         before, after = (self._before, self._after) if params.add_special_tokens else (b"", b"")
         data = b"".join([before, *ids, after])
@@ -86,7 +88,7 @@ class FastTokenizer:
     def _checked_pieces(
         self, text: str | list[str], params: TokenizeParams
     ) -> tuple[list[str], int]:
-        """After vLLM's steps before tokenizing. Also the bytes of the pieces that are made here."""
+        """The text after vLLM's checks and cuts, and the memory of any pieces that are new."""
         if isinstance(text, list):
             # They refuse or cut only a text that could not fit even with the longest tokens.
             most_chars = (params.max_input_tokens or inf) * self._stock.max_chars_per_token

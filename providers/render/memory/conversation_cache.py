@@ -1,7 +1,8 @@
 """A worker's recent conversations, each with what the stages kept of its last request.
 
-A key only suggests a trail. Each stage compares its new input with the one that it kept, so the
-wrong trail costs time and never a token.
+A conversation is looked up by a few slices of the request. The match is only a guess, so each stage
+compares its input with the one that it kept before it reuses anything. A wrong match costs time,
+and never a token.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -11,138 +12,138 @@ _SAMPLE_EVERY = 2048
 _SAMPLE_LENGTH = 48
 _SAMPLES_A_DOUBLING = 16
 _KEY_BYTES = 400
-_TRAIL_BYTES = 4000  # The stages' small objects.
+_CONVERSATION_BYTES = 4000  # The stages' small objects.
 _FIRST_TURNS_SHARE = 1 / 16
 
 
-class Trail:
-    """Holds one state for each stage, which only that stage reads and which is never changed."""
+class CachedConversation:
+    """Holds one state for each stage. Only that stage reads it, and it is replaced, not changed."""
 
-    __slots__ = ("index", "keys", "shelf", "size", "states")
+    __slots__ = ("budget", "index", "keys", "size", "states")
 
     def __init__(self) -> None:
-        self.shelf: _Shelf | None = None
-        """None if the trail is not kept."""
-        self.index: dict[Hashable, Trail] = {}
-        """Its model's trails, by their keys."""
+        self.budget: _Budget | None = None
+        """The budget that the conversation counts towards, or None once it has been evicted."""
+        self.index: dict[Hashable, CachedConversation] = {}
+        """The index that has the conversation's `keys`."""
         self.keys: dict[Hashable, Hashable] = {}
         self.states: dict[object, tuple[Any, int]] = {}
+        """Each stage's state, with its size in bytes."""
         self.size = 0
 
-    def recall(self, owner: object) -> Any:
-        """What `owner` kept for the request that this one resumes, or None."""
-        kept = self.states.get(owner)
+    def recall(self, stage: object) -> Any:
+        """What the stage kept for the conversation's last request, or None."""
+        kept = self.states.get(stage)
         return kept and kept[0]
 
-    def keep(self, owner: object, state: object, size: int) -> None:
-        if self.shelf:
-            replaced = self.states.get(owner)
-            self.states[owner] = state, size
-            self.shelf.charge(self, size - replaced[1] if replaced else size)
+    def keep(self, stage: object, state: object, size: int) -> None:
+        if self.budget:
+            replaced = self.states.get(stage)
+            self.states[stage] = state, size
+            self.budget.charge(self, size - replaced[1] if replaced else size)
 
     def __enter__(self) -> None:
-        """Forgets the trail if the block raises.
+        """Evicts the conversation if the block raises.
 
-        The stages that were not reached would still hold the last request's messages, which only
-        the read stage is charged for.
+        The stages that were not reached would still hold the last request's messages, for which
+        the read stage is no longer charged.
         """
 
     def __exit__(self, kind: object, _error: object, _traceback: object) -> None:
-        if kind and self.shelf:
-            self.shelf.forget(self)
+        if kind and self.budget:
+            self.budget.evict(self)
 
 
-NO_TRAIL = Trail()
-"""For a request of which nothing is to be kept."""
+NOT_CACHED = CachedConversation()
+"""Recalls nothing, and keeps nothing."""
 
 
-class _Shelf:
-    def __init__(self, budget_bytes: float) -> None:
-        self._budget, self._size = budget_bytes, 0
-        self._oldest_first: dict[Trail, None] = {}
+class _Budget:
+    """Evicts the least recently used conversations once they take more than their bytes."""
 
-    def add(self, trail: Trail) -> None:
-        """Does not make room for it: the next charge does."""
-        trail.shelf = self
-        self._oldest_first[trail] = None
-        self._size += trail.size
+    def __init__(self, most_bytes: float) -> None:
+        self._most_bytes, self._size = most_bytes, 0
+        self._oldest_first: dict[CachedConversation, None] = {}
 
-    def remove(self, trail: Trail) -> None:
-        trail.shelf = None
-        del self._oldest_first[trail]
-        self._size -= trail.size
+    def add(self, cached: CachedConversation) -> None:
+        """Evicts nothing: the next charge makes room."""
+        cached.budget = self
+        self._oldest_first[cached] = None
+        self._size += cached.size
 
-    def charge(self, trail: Trail, size: int) -> None:
-        trail.size += size
+    def remove(self, cached: CachedConversation) -> None:
+        cached.budget = None
+        del self._oldest_first[cached]
+        self._size -= cached.size
+
+    def charge(self, cached: CachedConversation, size: int) -> None:
+        cached.size += size
         self._size += size
-        if trail.size > self._budget:
-            self.forget(trail)
-        while self._size > self._budget:
-            self.forget(next(iter(self._oldest_first)))
+        if cached.size > self._most_bytes:
+            self.evict(cached)
+        while self._size > self._most_bytes:
+            self.evict(next(iter(self._oldest_first)))
 
-    def forget(self, trail: Trail) -> None:
-        self.remove(trail)
-        for key in trail.keys.values():
-            if trail.index.get(key) is trail:
-                del trail.index[key]
+    def evict(self, cached: CachedConversation) -> None:
+        self.remove(cached)
+        for key in cached.keys.values():
+            if cached.index.get(key) is cached:
+                del cached.index[key]
 
 
-class Trails:
-    """A key must hold its request's cache salt."""
+class ConversationCache:
+    """One model's conversations. Every key must hold its request's cache salt."""
 
-    def __init__(self, budget_bytes: int, shelves: tuple[_Shelf, _Shelf] | None = None) -> None:
-        self._by_key: dict[Hashable, Trail] = {}
+    def __init__(self, most_bytes: int, budgets: tuple[_Budget, _Budget] | None = None) -> None:
+        self._by_key: dict[Hashable, CachedConversation] = {}
         # Many first turns get no second, and must not push out the conversations that go on.
-        self._first_turns, self._conversations = shelves or (
-            _Shelf(budget_bytes * _FIRST_TURNS_SHARE),
-            _Shelf(budget_bytes * (1 - _FIRST_TURNS_SHARE)),
+        self._first_turns, self._later_turns = budgets or (
+            _Budget(most_bytes * _FIRST_TURNS_SHARE),
+            _Budget(most_bytes * (1 - _FIRST_TURNS_SHARE)),
         )
 
-    def for_another_model(self) -> "Trails":
-        """With the same budget, and none of the same trails."""
-        return Trails(0, (self._first_turns, self._conversations))
+    def for_another_model(self) -> "ConversationCache":
+        """An empty cache that shares this one's bytes."""
+        return ConversationCache(0, (self._first_turns, self._later_turns))
 
-    def find(self, keys: Iterable[Hashable]) -> Trail | None:
-        """By the first key that has one."""
+    def find(self, keys: Iterable[Hashable]) -> CachedConversation | None:
+        """The conversation of the first key that has one."""
         return next(filter(None, map(self._by_key.get, keys)), None)
 
-    def begin(self, resumes: Trail | None, replaces: bool, is_first_turn: bool) -> Trail:
-        """A request's trail: the one that it `replaces`, or else a new one beside that."""
-        if replaces and resumes and resumes.shelf:
-            trail = resumes
-            resumes.shelf.remove(trail)
+    def begin(
+        self, earlier: CachedConversation | None, replaces: bool, is_first_turn: bool
+    ) -> CachedConversation:
+        """The entry for a request that starts from `earlier`: that one itself, or else a copy."""
+        if replaces and earlier and earlier.budget:
+            earlier.budget.remove(cached := earlier)
         else:
-            trail = Trail()
-            trail.index = self._by_key
-            trail.states = resumes.states.copy() if resumes else {}
-            trail.size = _TRAIL_BYTES + sum(size for _, size in trail.states.values())
-        (self._first_turns if is_first_turn else self._conversations).add(trail)
-        return trail
+            cached = CachedConversation()
+            cached.index, cached.states = self._by_key, earlier.states.copy() if earlier else {}
+            cached.size = _CONVERSATION_BYTES + sum(size for _, size in cached.states.values())
+        (self._first_turns if is_first_turn else self._later_turns).add(cached)
+        return cached
 
-    def index(self, trail: Trail, keys: dict[Hashable, Hashable]) -> None:
-        """Each key replaces the one that the trail had in the same slot."""
-        if not trail.shelf:
+    def index(self, cached: CachedConversation, keys: dict[Hashable, Hashable]) -> None:
+        """Takes keys by their slots. Each replaces the conversation's earlier key in that slot."""
+        if not cached.budget:
             return
-        by_key, own, count = self._by_key, trail.keys, len(trail.keys)
+        by_key, own, count = self._by_key, cached.keys, len(cached.keys)
         for slot, key in keys.items():
-            if by_key.get(old := own.get(slot)) is trail:
+            if by_key.get(old := own.get(slot)) is cached:
                 del by_key[old]
-            by_key[key], own[slot] = trail, key
-        trail.shelf.charge(trail, _KEY_BYTES * (len(own) - count))
+            by_key[key], own[slot] = cached, key
+        cached.budget.charge(cached, _KEY_BYTES * (len(own) - count))
 
-    def by_prefix(self, scope: Hashable, text: Sequence[Any], start: int = 0) -> Trail:
-        """For a request that is known only as one text, or one list of IDs, from `start` on."""
+    def by_prefix(self, scope: Hashable, text: Sequence[Any], start: int = 0) -> CachedConversation:
+        """The entry for a request that is one text, or one list of IDs, from `start` on."""
         if len(text) - start < _SAMPLE_EVERY:
-            return NO_TRAIL
-        found, shared = None, 0
-        for key in likely_keys(scope, text, start):
-            if found := self._by_key.get(key):
-                shared = key[1]
-                break
-        goes_on = bool(found and 2 * shared > max(cast(list[int], found.keys), default=0))
-        trail = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
-        self.index(trail, prefix_keys(scope, text, start, 0, len(text) - start))
-        return trail
+            return NOT_CACHED
+        key = next(filter(self._by_key.__contains__, likely_keys(scope, text, start)), None)
+        found = self._by_key.get(key)
+        goes_on = bool(key and found and 2 * key[1] > max(cast(list[int], found.keys), default=0))
+        cached = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
+        self.index(cached, prefix_keys(scope, text, start, 0, len(text) - start))
+        return cached
 
 
 def prefix_keys(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
-from .conversation_cache import Trail
+from .conversation_cache import CachedConversation
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
@@ -13,9 +13,9 @@ _ENTRY_BYTES = 200
 class Memo:
     """Serves one request. Only the entries that this request asks for are kept for the next."""
 
-    def __init__(self, trail: Trail, owner: object) -> None:
-        self._trail, self._owner = trail, owner
-        self._last: dict[Any, tuple[Any, int]] = trail.recall(owner) or {}
+    def __init__(self, cached: CachedConversation, owner: object) -> None:
+        self._cached, self._owner = cached, owner
+        self._last: dict[Any, tuple[Any, int]] = cached.recall(owner) or {}
         self._entries: dict[Any, tuple[Any, int]] = {}
         self._misses = 0
 
@@ -40,4 +40,4 @@ class Memo:
 
     def keep(self) -> None:
         size = sum([entry[1] + _ENTRY_BYTES for entry in self._entries.values()])
-        self._trail.keep(self._owner, self._entries, size)
+        self._cached.keep(self._owner, self._entries, size)

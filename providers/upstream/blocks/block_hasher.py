@@ -1,13 +1,12 @@
 """An engine's hashing of a request's blocks, outside an engine."""
 
 from types import SimpleNamespace
-from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, hash_block_tokens, init_none_hash
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 
@@ -26,10 +25,8 @@ def hash_blocks(
     cache_salt: str | None,
     first: Digests | None = None,
 ) -> Digests:
-    """`first` are those of the first blocks. Raises `ImportError` if a package is missing."""
+    """`first` has the hashes that are known. Raises `ImportError` if a package is missing."""
     function = get_hash_fn_by_name(how.algorithm)
-    if first and not (prompt.features or adapter or how.lookahead_tokens):
-        return _with_text_blocks(first, PackedIds(prompt.token_ids), how.block_size, function)
     init_none_hash(function)
     # vLLM goes on from the hashes that a request has, and needs no block before the last of them.
     skipped = (len(first) - 1) * how.block_size if first else 0
@@ -47,14 +44,6 @@ def hash_blocks(
     if first:
         return Digests(b"".join([first.data, *new]), first.size)
     return Digests(b"".join(new), len(new[0]) if new else 8)
-
-
-def _with_text_blocks(first: Digests, ids: PackedIds, size: int, function: Any) -> Digests:
-    """Past the first block, nothing but their tokens enters such blocks' hashes."""
-    rest, digests = ids[len(first) * size :], [first.data[-first.size :]]
-    for end in range(size, len(rest) + 1, size):
-        digests.append(hash_block_tokens(function, digests[-1], rest[end - size : end], None))
-    return Digests(b"".join([first.data, *digests[1:]]), first.size)
 
 
 def _media(

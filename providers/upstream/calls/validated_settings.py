@@ -1,6 +1,8 @@
-"""vLLM's work on a request's settings, done once, on a stand-in for the conversation.
+"""vLLM's work on a request's settings, done once for all the requests that share them.
 
-What is left for each request is what depends on its prompt: mostly `max_tokens`.
+vLLM has no call that takes only settings. So it is given the settings with a placeholder
+conversation of one message, and a placeholder prompt of one token. What is left to do for each
+request is what depends on its real prompt: mostly `max_tokens`.
 """
 
 import copy
@@ -27,24 +29,27 @@ from .paused_call import PausedCall, PromptSpec, pausing
 _NO_LIMITS = TokenizeParams(max_total_tokens=None)
 
 
-def with_stand_in(api: Api, body: Json) -> Json:
+def with_placeholder_conversation(api: Api, body: Json) -> Json:
     return body | {
         "input" if api == "responses" else "messages": [{"role": "user", "content": "a"}]
     }
 
 
-class Settler:
+class SettingsValidator:
     def __init__(self, stock: ServingRender) -> None:
         self._serving = pausing(stock)
-        # Harmony asks no renderer for its prompt. These two make it skip the stand-in's.
+        # Harmony makes its prompt without a renderer. These two give it the placeholder instead.
         online = self._serving.online_renderer
-        online._make_request_with_harmony = lambda _, with_tools, **__: (with_tools, [_stand_in()])
-        online.render_responses_harmony_messages = lambda *_, **__: _stand_in()
+        online._make_request_with_harmony = lambda _, with_tools, **__: (
+            with_tools,
+            [_placeholder_prompt()],
+        )
+        online.render_responses_harmony_messages = lambda *_, **__: _placeholder_prompt()
         self._converter = copy.copy(stock)
         self._converter.render_chat_request = _give_back
 
-    async def settle(self, api: Api, body: Any, last: Message) -> "Settled":
-        """`body` is validated, and has the stand-in. vLLM's parsers change it."""
+    async def validate(self, api: Api, body: Any, last: Message) -> "ValidatedSettings":
+        """`body` is vLLM's request model, with the placeholder conversation. Parsers change it."""
         serving, online = self._serving, self._serving.online_renderer
         request = await self._converter.render_messages_request(body) if api == "messages" else body
         if "prompt_token_ids" in (request.kv_transfer_params or ()):
@@ -60,56 +65,59 @@ class Settler:
                 request.messages = [last.fresh()]
             call = PausedCall(online.render_chat(request, skip_mm_cache=True))
         spec = await call.until_prompt_is_needed()
-        result = unless_refused(await call.finish([_stand_in()]))
+        result = unless_refused(await call.finish([_placeholder_prompt()]))
         if spec is None and api == "responses":
             limits = request.build_tok_params(serving.model_config)
             spec = PromptSpec([request], ChatParams(), limits, {})
         elif spec is None:
             spec = PromptSpec([request, result[0]], ChatParams(), _NO_LIMITS, {})
-        settled = Settled(serving, body, request, spec, reusable=not continues)
+        validated = ValidatedSettings(serving, body, request, spec, reusable=not continues)
         if api == "responses":
-            settled.reply = result
-            settled.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
-        return settled
+            validated.reply = result
+            validated.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
+        return validated
 
-    async def settle_tokens(self, body: Any) -> "Settled":
-        """As `settle`, for a route that wants only the tokens."""
+    async def validate_for_tokens(self, body: Any) -> "ValidatedSettings":
+        """As `validate`, for a route that wants only the tokens."""
         serving, chat = self._serving, await as_chat_request(self._serving, body)
         call = PausedCall[Any](
             render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
         )
-        spec, result = await call.until_prompt_is_needed(), await call.finish([_stand_in()])
+        spec, result = (
+            await call.until_prompt_is_needed(),
+            await call.finish([_placeholder_prompt()]),
+        )
         if spec is None and not serving.online_renderer.use_harmony:
             raise StepAside("token_ids")  # In `kv_transfer_params`.
         if spec is None:
             spec = PromptSpec(
                 [chat, result[0]], ChatParams(), token_limits(serving, chat, body), {}
             )
-        return Settled(serving, body, chat or body, spec, reusable=True)
+        return ValidatedSettings(serving, body, chat or body, spec, reusable=True)
 
 
-class Settled:
+class ValidatedSettings:
     def __init__(
         self, serving: ServingRender, body: Any, request: Any, spec: PromptSpec, reusable: bool
     ) -> None:
         self._serving, self._request = serving, request
-        self.body, self.reusable = body, reusable
+        self.settings, self.reusable = body, reusable
         self.spec = spec
-        """For Harmony its inputs are the request and, for a chat, whether to show its tools."""
+        """For Harmony, `spec.inputs` is the request and, for a chat, whether to show its tools."""
         self.opening: list[Message] = []
         """The messages that the settings put before the conversation."""
         self.weight = 0
         """The bytes that the spec holds, for whoever keeps it."""
         self.tool_count = len(request.tools or ())
         self.reply: Any = None
-        """vLLM's reply for the stand-in, once it is needed."""
+        """vLLM's reply for the placeholder prompt, once it is needed."""
         self._reply_json: Json = {}
         self._max_tokens = -1
         self._sampling_json: Json | None = None
         self._reasoning_parser: Any = None
 
-    def call_for(self, asked: RenderRequest, messages: list[Message]) -> "SettledCall":
-        return SettledCall(self, asked, messages)
+    def call_for(self, asked: RenderRequest, messages: list[Message]) -> "ValidatedCall":
+        return ValidatedCall(self, asked, messages)
 
     def finish(self, asked: RenderRequest, engine_input: Json, messages: list[Message]) -> Rendered:
         ids = direct_reply.token_ids_of(engine_input)
@@ -134,7 +142,7 @@ class Settled:
 
     def _build_reply(self, sampling: Any) -> None:
         self.reply = direct_reply.reply_without_tokens(
-            self._serving, self._request, "", _stand_in(), sampling
+            self._serving, self._request, "", _placeholder_prompt(), sampling
         )
 
     def _generation(
@@ -169,21 +177,21 @@ class Settled:
         return type(self._request).model_fields["request_id"].default_factory()
 
 
-class SettledCall(msgspec.Struct):
-    """Takes the place of a `PausedCall`."""
+class ValidatedCall(msgspec.Struct):
+    """Takes the place of a `PausedCall`, for a request whose settings are validated already."""
 
-    settled: Settled
+    validated: ValidatedSettings
     asked: RenderRequest
     messages: list[Message]
 
     async def until_prompt_is_needed(self) -> PromptSpec:
-        return self.settled.spec
+        return self.validated.spec
 
     async def finish(self, engine_inputs: list[Json]) -> list[Rendered]:
-        return [self.settled.finish(self.asked, engine_inputs[0], self.messages)]
+        return [self.validated.finish(self.asked, engine_inputs[0], self.messages)]
 
 
-def _stand_in() -> Json:
+def _placeholder_prompt() -> Json:
     return tokens_input([0])
 
 

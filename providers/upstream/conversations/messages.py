@@ -12,7 +12,6 @@ from vllm.entrypoints.anthropic.protocol import AnthropicMessage, AnthropicMessa
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses import utils as responses
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.utils.mistral import is_mistral_tokenizer, mt
 
@@ -21,16 +20,14 @@ from ....core.requests import Json
 from ....core.weigh import weigh
 from ..stock.serving import VALIDATORS, validator_for
 from ..stock.validators import failing_fast
-from .plain_anthropic import plain_chat_messages, plain_system_text
-from .plain_messages import as_validated, has_plain_parts, is_plain
-from .plain_responses import is_clients_message, is_plain_output, plain_item
+from .plain_messages import as_validated, is_plain
 
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _PLAIN_BYTES = 400
 _ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
-_is_plain, _weight_of = attrgetter("is_plain"), attrgetter("weight")
 _CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
 _validate_chat = failing_fast(
     TypeAdapter(_CHAT_MESSAGES, config=ChatCompletionRequest.model_config).validator
@@ -46,7 +43,7 @@ class Message:
     """The chat messages that an Anthropic message becomes."""
 
     def __init__(self, value: Any, plain: bool = False) -> None:
-        """Says `plain` if that is known already."""
+        """`plain` saves the test, for a message that is known to be plain."""
         self.value, self._lazy_keys = value, []
         self.ends_group = True
         """Whether the next item can be converted without this one."""
@@ -67,7 +64,7 @@ class Message:
         self.weight = weigh(value)
 
     def fresh(self) -> Any:
-        """As vLLM would hand it on, with new iterators."""
+        """The message as vLLM would hand it on, with new iterators."""
         if not self._lazy_keys:
             return self.value
         return self.value | {key: iter(self.value[key]) for key in self._lazy_keys}
@@ -77,12 +74,12 @@ def _weight_of_call(call: Json) -> int:
     return _PLAIN_BYTES + sum(map(getsizeof, (call["id"], *call["function"].values())))
 
 
-class Form:
-    """A chat's."""
+class ChatSchema:
+    """Validates the messages of a chat request. Subclasses do so for the other APIs."""
 
     list_key = "messages"
     system_key: str | None = None
-    """If there is one, each item has its `as_chat`."""
+    """The body's field for a system prompt, in an API whose items each have an `as_chat`."""
 
     def __init__(self, stock: ServingRender) -> None:
         self._harmony = stock.online_renderer.use_harmony
@@ -96,7 +93,7 @@ class Form:
         """Raises `StepAside` if the last item changes the request's settings."""
 
     def system_text(self, given: object, items: list[Message]) -> str:
-        """From the value of `system_key`."""
+        """The system prompt, from the value of `system_key` and any system messages."""
         return ""
 
     def system_message(self, text: str) -> list[Message]:
@@ -110,8 +107,6 @@ class Form:
     def _chat_message(self, message: Json) -> Message:
         if is_plain(message):
             return Message(as_validated(message), True)
-        if has_plain_parts(message):
-            return Message(message)
         return self._validated_by_vllm([message])[0]
 
     def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
@@ -126,8 +121,8 @@ class Form:
         return list(map(Message, request.messages))
 
 
-class _ToTokenize(Form):
-    """A chat's on `/tokenize`, whose request model lacks the chat's own validators."""
+class _TokenizeSchema(ChatSchema):
+    """The request model of `/tokenize` lacks the validators of a chat request."""
 
     def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
         request = validator_for("chat", True)({"messages": messages})
@@ -136,7 +131,7 @@ class _ToTokenize(Form):
         return list(map(Message, request.messages))
 
 
-class _Anthropic(Form):
+class _AnthropicSchema(ChatSchema):
     system_key = "system"
 
     def __init__(self, stock: ServingRender) -> None:
@@ -144,15 +139,10 @@ class _Anthropic(Form):
         self._merge = {"merge_inline_system": stock._merge_inline_system}
 
     def validate(self, items: list[Json]) -> list[Message]:
-        return list(map(self._validated, items))
-
-    def _validated(self, item: Json) -> Message:
-        if not self._changes_plain_messages and (made := plain_chat_messages(item)):
-            return _made_into([Message(one, True) for one in made])
-        return self._converted(_validate_anthropic([item])[0])
+        return list(map(self._converted, _validate_anthropic(items)))
 
     def _converted(self, message: AnthropicMessage) -> Message:
-        """One such message never depends on another, so only what it becomes is kept."""
+        """A message's conversion never depends on another message, so only its result is kept."""
         blocks = () if isinstance(message.content, str) else message.content
         if any(block.type in _TOOL_CHANGES for block in blocks):
             raise StepAside("tool_changes")
@@ -161,46 +151,36 @@ class _Anthropic(Form):
         made: list[Json] = []
         AnthropicServingMessages._convert_messages([message], made, **self._merge)
         is_merged = message.role == "system" and self._merge["merge_inline_system"]
-        return _made_into(self._chat_messages(made), message if is_merged else None)
+        item, as_chat = Message(message if is_merged else None), self._chat_messages(made)
+        item.as_chat, item.is_plain = as_chat, all(one.is_plain for one in as_chat)
+        item.weight += sum(one.weight for one in as_chat)
+        return item
 
     def system_text(self, given: object, items: list[Message]) -> str:
         inline = list(filter(None, map(_value_of, items)))
-        if not inline and (text := plain_system_text(given)) is not None:
-            return text
         request = AnthropicMessagesRequest(model="a", max_tokens=1, system=given, messages=inline)
         made: list[Json] = []
         AnthropicServingMessages._convert_system_message(request, made, **self._merge)
         return made[0]["content"] if made else ""
 
 
-def _made_into(as_chat: list[Message], value: AnthropicMessage | None = None) -> Message:
-    item = Message(value)
-    item.as_chat, item.is_plain = as_chat, all(map(_is_plain, as_chat))
-    item.weight += sum(map(_weight_of, as_chat))
-    return item
-
-
-class ResponsesForm(Form):
+class ResponsesSchema(ChatSchema):
     list_key = "input"
 
     def __init__(self, stock: ServingRender) -> None:
         super().__init__(stock)
-        self.converts = not self._harmony  # Which reads the items themselves.
+        self.converts = not self._harmony  # Harmony reads the items themselves.
 
     def validate(self, items: list[Json]) -> list[Message]:
         if any(item.get("type") in _TOOL_ITEMS for item in items):
             raise StepAside("tool_changes")
-        return list(map(self._validated, items))
-
-    def _validated(self, item: Json) -> Message:
-        if self.converts and (plain := plain_item(item)):
-            message = Message(None)
-            (message.value, message.weight), message.is_plain = plain, True
-        else:
-            message = Message(_validated_item(item))
-        # An assistant's neighbouring items merge.
-        message.ends_group = item.get("type") in _OUTPUTS or is_clients_message(item)
-        return message
+        ends = [item.get("type") in _OUTPUTS or _is_clients_message(item) for item in items]
+        messages = list(
+            map(Message, VALIDATORS["responses"]({"input": items}).input if items else ())
+        )
+        for message, ends_group in zip(messages, ends, strict=True):
+            message.ends_group = ends_group  # An assistant's neighbouring items merge.
+        return messages
 
     def check_last(self, item: Message) -> None:
         if responses.should_continue_final_message([item.value]):
@@ -216,25 +196,16 @@ class ResponsesForm(Form):
         return list(map(Message, made))
 
 
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+def _is_clients_message(item: Json) -> bool:
+    is_message = item.get("type", "message") == "message"
+    return is_message and item.get("role") in ("user", "system", "developer")
 
 
-def _validated_item(item: Json) -> Any:
-    """vLLM first builds the models of some items itself.
-
-    pydantic would hold each of them against forty types, and then keep it, as it would an output.
-    """
-    (parsed,) = ResponsesRequest.input_item_parsing({"input": [item]})["input"]
-    if type(parsed) is not dict or is_plain_output(parsed):
-        return parsed
-    return VALIDATORS["responses"]({"input": [item]}).input[0]
-
-
-def forms_for(stock: ServingRender) -> dict[str, Form]:
-    """By `RenderRequest.form`."""
+def message_schemas(stock: ServingRender) -> dict[str, ChatSchema]:
+    """By `RenderRequest.message_schema`."""
     return {
-        "chat": Form(stock),
-        "tokenize": _ToTokenize(stock),
-        "messages": _Anthropic(stock),
-        "responses": ResponsesForm(stock),
+        "chat": ChatSchema(stock),
+        "tokenize": _TokenizeSchema(stock),
+        "messages": _AnthropicSchema(stock),
+        "responses": ResponsesSchema(stock),
     }

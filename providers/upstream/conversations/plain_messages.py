@@ -1,6 +1,7 @@
-"""What vLLM makes of the commonest messages: some text, and perhaps images or calls of functions.
+"""What vLLM makes of the commonest chat messages: some text, and perhaps calls of functions.
 
-Its own way tries each of seven message types and builds a media parser, for every message.
+vLLM tries each of seven message types and builds a media parser, for every message. That would
+double the cost of a conversation that a worker has not seen.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _KEYS = {
     "assistant": _TEXT_KEYS | {"tool_calls"},
 }
 _CALL_KEYS, _FUNCTION_KEYS = {"id", "type", "function"}, {"name", "arguments"}
-DROPPED_LINE = "x-anthropic-billing-header"
+_DROPPED_LINE = "x-anthropic-billing-header"
 
 
 def is_plain(message: Any) -> bool:
@@ -35,30 +36,7 @@ def is_plain(message: Any) -> bool:
             return True
     if role == "tool" and type(message.get("tool_call_id")) is not str:
         return False
-    return type(content) is str and content != "" and not content.startswith(DROPPED_LINE)
-
-
-def has_plain_parts(message: Any) -> bool:
-    """Whether it is a user's, with nothing but texts and the URLs of images."""
-    return (
-        type(message) is dict
-        and message.keys() == _TEXT_KEYS
-        and message["role"] == "user"
-        and type(message["content"]) is list
-        and all(map(_is_plain_part, message["content"]))
-    )
-
-
-def parts_turn(message: Json) -> tuple[Json, list[str]]:
-    """In the "openai" format, and the URLs of its images."""
-    parts, urls = list[Json](), []
-    for part in message["content"]:
-        if "text" in part:
-            parts.append({"type": "text", "text": part["text"]})
-        else:
-            parts.append({"type": "image"})
-            urls.append(part["image_url"]["url"])
-    return {"role": "user", "content": parts}, urls
+    return type(content) is str and content != "" and not content.startswith(_DROPPED_LINE)
 
 
 def as_validated(message: Json) -> Json:
@@ -86,18 +64,6 @@ def plain_turn(message: Json, content_format: str) -> Json:
         turn["tool_calls"] = list(message["tool_calls"])
         _postprocess_messages([turn])
     return turn
-
-
-def _is_plain_part(part: Any) -> bool:
-    if type(part) is not dict or len(part) != 2:
-        return False
-    if part.get("type") == "text":
-        return type(part.get("text")) is str
-    given = part.get("image_url")
-    if part.get("type") != "image_url" or type(given) is not dict:
-        return False
-    has_detail = given.get("detail") in ("auto", "low", "high")
-    return type(given.get("url")) is str and len(given) == 1 + has_detail
 
 
 def _is_plain_call(call: Any) -> bool:

@@ -1,6 +1,6 @@
-"""`OnlineRenderer`'s two ways to a Harmony prompt, a chat's and a Responses request's, in steps.
+"""`OnlineRenderer`'s two ways to a Harmony prompt, for chats and for Responses, in steps.
 
-A `PromptSpec` here is one from `settled_call`.
+Each `PromptSpec` here is that of a `ValidatedSettings`.
 """
 
 import copy
@@ -31,8 +31,8 @@ class HarmonyCalls:
     def __init__(self, online: OnlineRenderer) -> None:
         # Both give the Harmony messages without encoding them.
         self._online, self._context = copy.copy(online), online.model_config.max_model_len
-        self._online.model_config = endless_config(online.model_config)  # The settings check it.
-        self._online.adjust_harmony_request = lambda _: None  # The settings have had it.
+        self._online.model_config = endless_config(online.model_config)  # Tokens are counted later.
+        self._online.adjust_harmony_request = lambda _: None  # It has been called already.
         self._online.render_responses_harmony_messages = lambda *_, **__: None
         self._for_chat = rebound(
             OnlineRenderer._make_request_with_harmony, render_for_completion=lambda _: []

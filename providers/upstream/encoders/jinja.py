@@ -1,8 +1,6 @@
 """What vLLM and transformers do on the way from a conversation to Jinja's `render`."""
 
 import inspect
-from itertools import chain
-from operator import itemgetter, methodcaller
 from typing import Any
 
 import msgspec
@@ -22,8 +20,6 @@ _OPTIONS = frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_templa
 # The versions of transformers that vLLM allows differ in these two. `TemplateCalls` tries them out.
 _DROPS_NULLS = hasattr(chat_template_utils, "_normalize_chat_messages")
 _alias_reasoning = getattr(chat_template_utils, "_alias_reasoning_fields", None)
-_PLAIN_KEYS = frozenset({"role", "content"})
-_content_of, _role_of = methodcaller("get", "content"), itemgetter("role")
 _PROBE_TURNS: list[Json] = [
     {"role": "developer", "content": [{"type": "text", "text": "a", "b": None}], "tools": None},
     {"role": "assistant", "content": None, "reasoning": "c", "reasoning_content": "c"},
@@ -80,19 +76,12 @@ class TemplateCalls:
         return TemplateCall(source, turns, variables)
 
 
-def changes_turns(turns: list[Json]) -> bool:
-    """Whether `prepare` may give other turns. Nothing else in its call depends on them."""
-    return not turns or "developer" in map(_role_of, turns)
-
-
 def namespace_values(namespace: Namespace) -> Json:
     """The dict in which a template's namespace holds its values."""
     return object.__getattribute__(namespace, "_Namespace__attrs")
 
 
 def as_template_sees(turns: list[Json]) -> list[Json]:
-    if _PLAIN_KEYS.issuperset(chain.from_iterable(turns)) and None not in map(_content_of, turns):
-        return list(turns)
     if _DROPS_NULLS:
         turns = [_without_nulls(turn) if None in turn.values() else turn for turn in turns]
     return _alias_reasoning(turns) if _alias_reasoning else turns

@@ -2,11 +2,9 @@
 
 import copy
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
-from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from vllm.renderers import BaseRenderer, ChatParams
 
 from ....core.fast_paths import StepAside
@@ -61,10 +59,6 @@ class MistralCalls:
         self._renderer.tokenizer = tokenizer
 
     def tokenize(self, text: str) -> bytes:
-        if type(tekken := self._tokenizer) is Tekkenizer:  # Its `encode` loops over the tokens.
-            with suppress(UnicodeEncodeError):  # Only `encode` mends half of a surrogate pair.
-                ids = tekken._model.encode_to_numpy(text) + tekken.num_special_tokens
-                return ids.astype("<u4").tobytes()
         return pack(self._tokenizer.encode(text, bos=False, eos=False))
 
     def convert(self, message: Json) -> Any:

@@ -109,12 +109,10 @@ class Family:
     """The processor's outputs other than pixels, for one image."""
     options: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
     """The request's `mm_processor_kwargs` that tests show exact. Others go the stock way."""
-    reads_size: bool = True
-    """False if the prompt updates read only the metadata, which many sizes share."""
     has_all_metadata: bool = True
-    """Whether that is all of what a caller gets who asks for the metadata."""
+    """Whether `metadata` gives all that a caller gets with the payload of that name."""
     tested: bool = True
-    """If so, an image's layout and hash are also known not to depend on the other images."""
+    """In a tested family, an image's layout and hash are known not to depend on other images."""
 
     def takes(self, options: Json, servers: Json) -> bool:
         """How a request's options combine with others of the server's is not known."""
@@ -125,9 +123,7 @@ class Family:
 
 
 _AREA, _LONGEST_EDGE = _is_size("shortest_edge", "longest_edge"), _is_size("longest_edge")
-_QWEN = Family(
-    _qwen_grid, {"min_pixels": _is_count, "max_pixels": _is_count, "size": _AREA}, reads_size=False
-)
+_QWEN = Family(_qwen_grid, {"min_pixels": _is_count, "max_pixels": _is_count, "size": _AREA})
 _IDEFICS = Family(_idefics_tiles, {"do_image_splitting": _is_flag, "size": _LONGEST_EDGE})
 _FAMILIES = {
     "Qwen2VLProcessingInfo": _QWEN,
@@ -143,13 +139,13 @@ _FAMILIES = {
     "Gemma4ProcessingInfo": Family(
         options={"max_soft_tokens": lambda n: _is_count(n) and n in (70, 140, 280, 560, 1120)}
     ),
-    "Mllama4ProcessingInfo": Family(_llama_tiles, {"max_patches": _is_count}, reads_size=False),
+    "Mllama4ProcessingInfo": Family(_llama_tiles, {"max_patches": _is_count}),
     "Mistral3ProcessingInfo": Family(options={"size": _LONGEST_EDGE}),
     "InternVLProcessingInfo": Family(
         _internvl_tiles, {"max_dynamic_patch": _is_count}, has_all_metadata=False
     ),
-    "InternS1ProcessingInfo": Family(_internvl_hf_tiles, reads_size=False, has_all_metadata=False),
-    "Glm4vProcessingInfo": Family(_glm_grid, {"size": _AREA}, reads_size=False),
+    "InternS1ProcessingInfo": Family(_internvl_hf_tiles, has_all_metadata=False),
+    "Glm4vProcessingInfo": Family(_glm_grid, {"size": _AREA}),
 }
 
 

@@ -10,17 +10,11 @@ from ..version import at_least
 from .pixelless_image import PixellessImage
 
 _HAS_BACKENDS = at_least(0, 35)
-_KEYS_THAT_CHANGE_A_PICTURE = frozenset(
-    {"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp", "transparency"}
-)
 
 
-def image_loader(media_options: Json | None, counts_pixels: bool = True) -> ImageMediaIO:
-    """One that counts the pixels that it decodes serves one request."""
-    loader = MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
-    if not counts_pixels:
-        loader.decoded_budget = None
-    return loader
+def image_loader(media_options: Json | None) -> ImageMediaIO:
+    """It counts the pixels that it decodes, and so serves one request."""
+    return MediaConnector(media_options, decoded_budget=MediaDecodedBudget())._image_io()
 
 
 def loads_plainly(media_options: Json | None) -> bool:
@@ -31,17 +25,7 @@ def loads_plainly(media_options: Json | None) -> bool:
     )
 
 
-def is_plain_rgb(opened: Image.Image) -> bool:
-    return opened.mode == "RGB" and _KEYS_THAT_CHANGE_A_PICTURE.isdisjoint(opened.info)
-
-
-def plain_image(size: tuple[int, int], data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
-    return MediaWithBytes(PixellessImage(size, loader), data, hashed_settings(loader, False))
-
-
 def load_without_pixels(opened: Image.Image, data: bytes, loader: ImageMediaIO) -> MediaWithBytes:
-    if is_plain_rgb(opened):
-        return plain_image(opened.size, data, loader)
     convert = loader._convert_image_mode
     # Two pixels with the file's metadata go through vLLM's own steps. Whether they come out
     # turned, converted or as an error is what would happen to the picture.

@@ -19,8 +19,7 @@ class PixellessImage(Image.Image):
         """Why the file must be decoded to be judged. Until then its size is only a guess."""
         self._hashed: tuple[object, str] | None = None
 
-    def settle(self, size: tuple[int, int]) -> None:
-        """Takes the size that a decode has shown."""
+    def set_decoded_size(self, size: tuple[int, int]) -> None:
         self._size, self.decode_reason = size, ""
 
     def hash_for(self, options: object) -> str | None:

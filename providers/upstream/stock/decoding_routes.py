@@ -9,7 +9,7 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.serve.tokenize import api_router as tokenize
 from vllm.renderers.online_derenderer import OnlineDerenderer
 
-from ....core.requests import DecodingRoute, Json
+from ....core.requests import Json
 from ..start_up.process_state import give_own_parser
 from ..version import at_least
 from .endpoints import Endpoint
@@ -26,17 +26,17 @@ class DecodingRoutes:
             "serving_tokenization": self._tokenization,
             "serving_derender": ServingDerender(stock.models, parsers),
         }
-        self._endpoints: dict[DecodingRoute, Endpoint] = {
-            "detokenize": Endpoint(tokenize.detokenize),
-            "derender_chat": Endpoint(derender.derender_chat_completion),
-            "derender_completion": Endpoint(derender.derender_completion),
+        self._endpoints = {
+            "/detokenize": Endpoint(tokenize.detokenize),
+            "/v1/chat/completions/derender": Endpoint(derender.derender_chat_completion),
+            "/v1/completions/derender": Endpoint(derender.derender_completion),
         }
 
-    async def answer(self, route: DecodingRoute, body: Json) -> bytes:
-        if route == "tokenizer_info":
+    async def answer(self, path: str, body: Json) -> bytes:
+        if path == "/tokenizer_info":
             info = await self._tokenization.get_tokenizer_info()
             return bytes(JSONResponse(info.model_dump()).body)
-        endpoint = self._endpoints[route]
+        endpoint = self._endpoints[path]
         request = endpoint.validate(body)
         with blaming_the_request():
             return bytes((await endpoint.call(request, self._state, {})).body)

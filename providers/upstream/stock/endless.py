@@ -12,6 +12,7 @@ def without_context_limit(stock: ServingRender) -> ServingRender:
     """`stock` stays as it is."""
     serving, config = copy.copy(stock), endless_config(stock.model_config)
     serving.online_renderer = copy.copy(stock.online_renderer)
+    serving.online_renderer.renderer = copy.copy(stock.online_renderer.renderer)
     serving.model_config = serving.online_renderer.model_config = config
     return serving
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 from .....core.json_text import read_object
 from .....core.settings import Limits
-from ....upstream.conversations.messages import Form, Message, ResponsesForm
-from ...memory.conversation_cache import Trail
+from ....upstream.conversations.messages import ChatSchema, Message, ResponsesSchema
+from ...memory.conversation_cache import CachedConversation
 from ...memory.memo import Memo
 
 _as_chat = attrgetter("as_chat")
@@ -17,17 +17,17 @@ class Converter:
         self._limits = limits
 
     def as_chat(
-        self, form: Form, items: list[Message], system: bytes, trail: Trail
+        self, schema: ChatSchema, items: list[Message], system: bytes, cached: CachedConversation
     ) -> list[Message]:
-        """`system` is the JSON of the body's system prompt, if the form has a field for it."""
-        if isinstance(form, ResponsesForm) and form.converts:
-            memo = Memo(trail, self)
-            groups = memo.each(form.groups(items), lambda group: _weighed(form.convert(group)))
-        elif form.system_key:
-            memo, groups = Memo(trail, self), list(map(_as_chat, items))
+        """`system` is the JSON of the body's system prompt, if its API has a field for it."""
+        if isinstance(schema, ResponsesSchema) and schema.converts:
+            memo = Memo(cached, self)
+            groups = memo.each(schema.groups(items), lambda group: _weighed(schema.convert(group)))
+        elif schema.system_key:
+            memo, groups = Memo(cached, self), list(map(_as_chat, items))
             given = read_object(b'{"a":%s}' % (system or b"null"), "body", self._limits)["a"]
-            if text := form.system_text(given, items):
-                groups.insert(0, memo.one(text, lambda one: _weighed(form.system_message(one))))
+            if text := schema.system_text(given, items):
+                groups.insert(0, memo.one(text, lambda one: _weighed(schema.system_message(one))))
         else:
             return items
         memo.keep()

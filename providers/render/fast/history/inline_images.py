@@ -1,12 +1,14 @@
-"""Takes large base64 images out of a body's JSON, and leaves a short stand-in for each.
+"""Takes large base64 images out of a body's JSON, and leaves a short `attachment:` URL for each.
 
-Equal images get the same stand-in for as long as a remembered message holds one of them. So all
-that follows can scan, compare and keep the short text, and a file is held once, decoded.
+Equal images get the same URL for as long as a remembered message holds one of them. So the later
+steps scan, compare and keep only a short text, and each file is held once, decoded.
 """
 
 import binascii
 import re
-from collections.abc import Hashable, Iterator, Sequence
+import secrets
+from collections.abc import Hashable, Iterator
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,72 +17,64 @@ import pybase64
 import xxhash
 
 from .....core.requests import Api, Json
-from .....core.results import FilePlace
-from ....media.inline_files import STAND_IN_START, InlineFile
 
 _PROBE_BYTES = 16 << 10
 _MEDIA_TYPE = r"[\w/+.-]{0,64}"
 _BASE64_START = re.compile(rb"(data:%s;base64,|)[A-Za-z0-9+/]{32}" % _MEDIA_TYPE.encode())
-_STAND_IN = re.compile(rb"%s\d+" % STAND_IN_START.encode())
+_URL_START = f"attachment:{secrets.token_hex(12)}"  # No client's own text can be taken for one.
+_URL = re.compile(rb"%s\d+" % _URL_START.encode())
+_NUMBERS = count()
+
+
+class InlineFile(msgspec.Struct, weakref=True, eq=False):
+    data: bytes
+    url: bytes
+    is_data_url: bool
+    """Whether `url` replaces a whole data URL, or bare base64."""
 
 
 class ShortBody(msgspec.Struct):
     text: bytes
     files: dict[bytes, InlineFile] = {}
-    """By stand-in."""
-    places: list[FilePlace] = []
-    """In the body as it was sent."""
-
-    @property
-    def sent_bytes(self) -> int:
-        return sum([file.sent_bytes for file in self.files.values()])
+    """By their URLs."""
+    sent: dict[bytes, memoryview] = {}
+    """The text that each URL replaces."""
 
     def files_in(self, part: bytes | memoryview) -> list[InlineFile]:
-        """One for each stand-in in that part of `text`."""
-        return [self.files[one] for one in _STAND_IN.findall(part)] if self.files else []
+        """One for each of their URLs in that part of `text`."""
+        return [self.files[one] for one in _URL.findall(part)] if self.files else []
 
     def as_sent(self, part: memoryview) -> memoryview:
-        return memoryview(_STAND_IN.sub(lambda found: self.files[found[0]].as_sent(), part))
+        return memoryview(_URL.sub(lambda found: self.sent[found[0]], part))
 
 
 class InlineImages:
     def __init__(self) -> None:
         self._held = WeakValueDictionary[Hashable, InlineFile]()
 
-    def take_out(self, pieces: Sequence[bytes | InlineFile], salt: bytes) -> ShortBody:
+    def take_out(self, text: bytes, salt: bytes) -> ShortBody:
         """Takes any long string of sound base64. `as_attachments` tells whether it is an image."""
-        body, texts, at = ShortBody(b""), list[bytes](), 0
-        for given in pieces:
-            for piece in self._cut(given, salt) if isinstance(given, bytes) else (given,):
-                if isinstance(piece, bytes):
-                    texts.append(piece)
-                    at += len(piece)
-                else:
-                    texts.append(piece.stand_in)
-                    body.files[piece.stand_in] = piece
-                    body.places.append((at, piece.sent_bytes, piece.number))
-                    at += piece.sent_bytes
-        body.text = b"".join(texts)
-        return body
-
-    def _cut(self, text: bytes, salt: bytes) -> Iterator[bytes | InlineFile]:
-        copied = 0
+        body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
         for begin, end, head in _long_strings(text):
-            base64 = memoryview(text)[begin + len(head) : end]
             try:
-                data = pybase64.b64decode(base64, validate=True)
+                data = pybase64.b64decode(view[begin + len(head) : end], validate=True)
             except binascii.Error:
                 continue
+            # The last characters have spare bits, in which two texts of one file may differ.
             key = salt, head, text[end - 4 : end], xxhash.xxh3_64_intdigest(data)
             if (file := self._held.get(key)) is None or file.data != data:
-                file = self._held[key] = InlineFile(data, head, base64)
-            yield from (text[copied:begin], file)
+                url = f"{_URL_START}{next(_NUMBERS)}".encode()
+                file = self._held[key] = InlineFile(data, url, bool(head))
+            body.files[file.url], body.sent[file.url] = file, view[begin:end]
+            pieces += text[copied:begin], file.url
             copied = end
-        yield text[copied:]
+        if pieces:
+            body.text = b"".join([*pieces, text[copied:]])
+        return body
 
 
 def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Those that begin like base64: where each begins and ends, and its data URL's head, if any."""
+    """The long strings that begin like base64: each one's bounds, and any data URL's head."""
     at = 0
     while (end := text.find(b'"', at)) >= 0:
         if end - at >= _PROBE_BYTES:
@@ -90,31 +84,27 @@ def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:
         at = max(at + _PROBE_BYTES, end + 1)
 
 
-def as_attachments(
-    api: Api, messages: list[Json], files: list[InlineFile]
-) -> dict[str, bytes] | None:
-    """By their URLs. None unless each stands where vLLM reads only an image, in these messages."""
-    by_url = {file.stand_in.decode(): file for file in files}
+def as_attachments(api: Api, message: Json, files: list[InlineFile]) -> dict[str, bytes]:
+    """The files by their URLs. Empty unless each stands where vLLM reads it as an image."""
+    by_url = {file.url.decode(): file for file in files}
     placed = sum(
         type(url) is str and url in by_url and by_url[url].is_data_url == is_data_url
-        for message in messages
-        if type(message) is dict
         for url, is_data_url in _image_urls(api, message)
     )
-    return {url: file.data for url, file in by_url.items()} if placed == len(files) else None
+    return {url: file.data for url, file in by_url.items()} if placed == len(files) else {}
 
 
 def _image_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
-    """Each with whether it must stand for a whole data URL, and not bare base64.
+    """Each image's URL, and whether the API wants a whole data URL there, or bare base64.
 
-    An Anthropic source whose data is a stand-in is changed into one with that URL.
+    An Anthropic source whose data was taken out is changed into a source with a URL.
     """
     role = message.get("role")
     if api == "messages" and role == "user":
         results = _parts(message.get("content"), "tool_result")
         for holder in (message, *results):
             for part in _parts(holder.get("content"), "image"):
-                if _has_a_stand_in(source := part.get("source", {})):
+                if _was_taken_out(source := part.get("source", {})):
                     source.update(type="url", url=source.pop("data"))
                     yield source["url"], False
     elif api == "responses" and (role == "user" or message.get("type") == "function_call_output"):
@@ -132,9 +122,9 @@ def _parts(content: object, kind: str) -> list[Json]:
     return [part for part in parts if type(part) is dict and part.get("type") == kind]
 
 
-def _has_a_stand_in(source: Any) -> bool:
+def _was_taken_out(source: Any) -> bool:
     if not (type(source) is dict and source.get("type") == "base64"):
         return False
     data, media_type = source.get("data"), source.get("media_type", "")
-    is_stand_in = type(data) is str and data.startswith(STAND_IN_START)
-    return is_stand_in and type(media_type) is str and bool(re.fullmatch(_MEDIA_TYPE, media_type))
+    is_url = type(data) is str and data.startswith(_URL_START)
+    return is_url and type(media_type) is str and bool(re.fullmatch(_MEDIA_TYPE, media_type))

@@ -6,11 +6,15 @@ from operator import attrgetter
 
 import msgspec
 
-from .....core.json_text import likely_salt
-from ....media.inline_files import InlineFile
 from ....upstream.conversations.messages import Message
-from ...memory.conversation_cache import Trail, Trails, likely_keys, prefix_keys
-from .split import JsonSplitter, Split
+from ...memory.conversation_cache import (
+    CachedConversation,
+    ConversationCache,
+    likely_keys,
+    prefix_keys,
+)
+from .inline_images import InlineFile
+from .split import JsonSplitter, Split, likely_salt
 
 _SAMPLE_BYTES = 64
 _STABLE_ITEM_FROM_END = 5
@@ -20,6 +24,7 @@ _NOT_WORTH_KEEPING_BYTES = 1024
 _SMALLEST_TO_SKIP_BYTES = 4096
 _weight_of, _size_of = attrgetter("weight"), attrgetter("size")
 ItemKey = tuple[int, bytes, bytes]
+"""An item's length, and its first and last bytes."""
 
 
 class Item(msgspec.Struct, eq=False):
@@ -28,17 +33,18 @@ class Item(msgspec.Struct, eq=False):
     key: ItemKey
     message: Message
     weight: int
+    """The memory that it holds."""
     parts: int
-    """Towards `--max-parts`."""
+    """How many content parts and tool calls it has, for `--max-parts`."""
     may_wait: bool
     attachments: Mapping[str, bytes]
     inline_files: list[InlineFile]
-    """While they are held, the same images get the stand-ins that the item's bytes have."""
+    """Holding these makes the same images get the same URLs in later requests."""
     size: int
-    """Of its bytes and those files."""
+    """The length of its JSON and of those files."""
 
 
-class _Read(msgspec.Struct):
+class _LastRequest(msgspec.Struct):
     text: bytes
     start: int
     items: list[Item]
@@ -56,50 +62,51 @@ class _Read(msgspec.Struct):
 class Match(msgspec.Struct):
     split: Split
     scope: Hashable
+    """The API and the cache salt. A request matches only those with the same scope."""
     skipped: list[Item]
+    """The first items, which are the last request's and were not scanned."""
     skipped_ends: list[int]
     keys: list[ItemKey]
     found: list[Item | None]
-    """For each of the split's spans."""
-    trail: Trail | None
+    """For each of the split's spans, the known item, or None if it is new."""
+    cached: CachedConversation | None
     """The conversation that has most in common with the request."""
 
 
 class KnownItems:
-    def __init__(self, trails: Trails) -> None:
-        self._trails = trails
+    def __init__(self, cache: ConversationCache) -> None:
+        self._cache = cache
 
-    def match_json(self, api: str, text: bytes, splitter: JsonSplitter) -> Match | None:
+    def match_json(self, api: str, text: bytes, splitter: JsonSplitter) -> Match:
         """Does not even scan the first messages, if a recent request began with the same bytes."""
         if len(text) >= _SMALLEST_TO_SKIP_BYTES and (start := splitter.likely_start(text)):
             salt = likely_salt(text)
-            trail = self._trails.find(likely_keys((api, salt), text, start))
-            last: _Read | None = trail.recall(self) if trail else None
+            cached = self._cache.find(likely_keys((api, salt), text, start))
+            last: _LastRequest | None = cached.recall(self) if cached else None
             if last and (count := last.leading_items_in(text, start)):
                 split = splitter.split_skipping(text, start, start + last.ends[count - 1])
                 if split and split.salt == salt:
-                    return self._match(api, split, trail, last.items[:count], last.ends[:count])
-        split = splitter.split(text)
-        return self.match(api, split) if split else None
+                    return self._match(api, split, cached, last.items[:count], last.ends[:count])
+        return self.match(api, splitter.split(text))
 
     def match(self, api: str, split: Split) -> Match:
         return self._match(api, split, None, [], [])
 
-    def begin_trail(self, match: Match, items: list[Item]) -> Trail:
-        """`items` are all of the request's.
+    def remember(self, match: Match, items: list[Item]) -> CachedConversation:
+        """Caches the request, whose `items` these are.
 
-        The trail is indexed by samples of its bytes, and by its first and two late items, so that
-        a request which has been edited still finds it.
+        It is indexed by samples of its bytes, and by its first item and two late ones, so that the
+        next request finds it even after an edit.
         """
         split, scope = match.split, match.scope
         ends = match.skipped_ends + [end - split.start for _, end in split.spans]
-        last: _Read | None = match.trail.recall(self) if match.trail else None
+        last: _LastRequest | None = match.cached.recall(self) if match.cached else None
         count = len(match.skipped)
         if not (last and last.items[:count] == match.skipped):
             count = 0
         replaces = bool(last and _supersedes(items, last, count))
         is_first_turn = len(items) <= 2
-        trail = self._trails.begin(match.trail, replaces, is_first_turn)
+        cached = self._cache.begin(match.cached, replaces, is_first_turn)
         indexed_bytes = ends[count - 1] if replaces and count > 2 else 0
         # If a first turn gets a second, its items' keys will do.
         size = 0 if is_first_turn or not split.start else ends[-1]
@@ -108,13 +115,18 @@ class KnownItems:
         keys["stable"] = scope, items[max(len(items) - _STABLE_ITEM_FROM_END, 0)].key
         if not indexed_bytes:
             keys["first"], keys["tools"] = (scope, items[0].key), _settings_key(match)
-        self._trails.index(trail, keys)
+        self._cache.index(cached, keys)
         weight = len(split.text) + sum(map(_weight_of, items))
-        trail.keep(self, _Read(split.text, split.start, items, ends), weight)
-        return trail
+        cached.keep(self, _LastRequest(split.text, split.start, items, ends), weight)
+        return cached
 
     def _match(
-        self, api: str, split: Split, trail: Trail | None, skipped: list[Item], ends: list[int]
+        self,
+        api: str,
+        split: Split,
+        cached: CachedConversation | None,
+        skipped: list[Item],
+        ends: list[int],
     ) -> Match:
         text, scope = split.text, (api, split.salt)
         keys = [
@@ -126,40 +138,44 @@ class KnownItems:
             for begin, end in split.spans
         ]
         best = Match(split, scope, skipped, ends, keys, [None] * len(keys), None)
-        most_bytes, candidates = -1, self._candidates(best, trail)
-        if candidates == [trail] and len(candidates[0].recall(self).items) == len(skipped):
-            best.trail = trail  # The usual case: its last request is this one's beginning.
+        most_bytes, candidates = -1, self._candidates(best, cached)
+        if candidates == [cached] and len(candidates[0].recall(self).items) == len(skipped):
+            best.cached = cached  # The usual case: its last request is this one's beginning.
             return best
         for candidate in candidates:
-            last: _Read = candidate.recall(self)
-            found = _found_in(last, len(skipped) if candidate is trail else 0, split, keys)
+            last: _LastRequest = candidate.recall(self)
+            found = _found_in(last, len(skipped) if candidate is cached else 0, split, keys)
             shared = sum(map(_size_of, filter(None, found)))
-            if candidate is trail:
+            if candidate is cached:
                 shared += sum(map(_size_of, skipped))
             elif skipped:
                 shared += sum(map(_size_of, set(skipped).intersection(last.items)))
             if shared > most_bytes:
-                most_bytes, best.found, best.trail = shared, found, candidate
+                most_bytes, best.found, best.cached = shared, found, candidate
         return best
 
-    def _candidates(self, match: Match, by_prefix: Trail | None) -> list[Trail]:
+    def _candidates(
+        self, match: Match, by_prefix: CachedConversation | None
+    ) -> list[CachedConversation]:
         """A request whose beginning has changed still has the last one's last messages."""
-        trails = [by_prefix] if by_prefix else []
+        found = [by_prefix] if by_prefix else []
         keys = ((match.scope, key) for key in reversed(match.keys))
-        while len(trails) < _MOST_CANDIDATES and (trail := self._trails.find(keys)):
-            if trail not in trails:
-                trails.append(trail)
+        while len(found) < _MOST_CANDIDATES and (cached := self._cache.find(keys)):
+            if cached not in found:
+                found.append(cached)
         # Any request with the same tools has at least their part of the prompt.
-        if not trails and (trail := self._trails.find([_settings_key(match)])):
-            trails.append(trail)
-        return trails
+        if not found and (cached := self._cache.find([_settings_key(match)])):
+            found.append(cached)
+        return found
 
 
 def _settings_key(match: Match) -> Hashable:
     return match.scope, hash(match.split.tools or match.split.settings)
 
 
-def _found_in(last: _Read, first: int, split: Split, keys: list[ItemKey]) -> list[Item | None]:
+def _found_in(
+    last: _LastRequest, first: int, split: Split, keys: list[ItemKey]
+) -> list[Item | None]:
     """Looks among `last`'s items from `first` on."""
     places = {last.items[index].key: index for index in range(first, len(last.items))}
     text = memoryview(split.text)
@@ -172,7 +188,7 @@ def _found_in(last: _Read, first: int, split: Split, keys: list[ItemKey]) -> lis
     ]
 
 
-def _supersedes(items: list[Item], earlier: _Read, leading: int) -> bool:
+def _supersedes(items: list[Item], earlier: _LastRequest, leading: int) -> bool:
     """Whether `earlier` is this conversation, and not another one with the same beginning.
 
     The two are known to share their `leading` items.

@@ -3,6 +3,7 @@
 import re
 import secrets
 from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
@@ -10,11 +11,14 @@ import numpy as np
 
 from .....core.fast_paths import StepAside
 from .....core.limits import check_message_count, may_have_too_many_values
+from .....core.requests import TypedChat
 from .....core.settings import Limits
 
-# Stands in for the skipped messages. No client can know it, so it shows where they stood.
+# Replaces the messages that need no scan. No client can know it, so it proves where they stood.
 _SKIPPED = b'"%s"' % secrets.token_hex(16).encode()
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
+_SALT = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")')
+_SALT_SEARCH_BYTES = 2048
 _ABSENT = msgspec.Raw()
 _Edit = tuple[int, int, bytes]
 
@@ -24,7 +28,7 @@ class Split(msgspec.Struct):
     start: int
     """Where the first message begins. 0 for a typed request, whose text is only its messages."""
     spans: list[tuple[int, int]]
-    """Of the messages that were not skipped."""
+    """Where each message begins and ends in `text`, apart from the skipped ones."""
     settings: bytes
     """The body, whose messages are to be ignored, with null for `tools` and `system`."""
     tools: bytes = b""
@@ -32,8 +36,21 @@ class Split(msgspec.Struct):
     salt: bytes = b""
 
 
+def likely_salt(text: bytes) -> bytes:
+    """The JSON of a body's `cache_salt`, if that is near one of its ends."""
+    found = _SALT.search(text[:_SALT_SEARCH_BYTES] + text[-_SALT_SEARCH_BYTES:])
+    return found[1] if found else b""
+
+
+def split_typed(chat: TypedChat) -> Split:
+    if not (pieces := chat.message_bytes()):
+        raise StepAside("invalid")
+    spans = list(pairwise(accumulate(map(len, pieces), initial=0)))
+    return Split(b"".join(pieces), 0, spans, chat.settings_bytes(), salt=chat.salt())
+
+
 class _Scanned:
-    """`text` is the `whole`, or has a short stand-in for its first messages."""
+    """`text` is the `whole` body, or that body with `_SKIPPED` in place of its first messages."""
 
     def __init__(self, whole: bytes, text: bytes) -> None:
         self.whole, self.text = whole, text
@@ -63,14 +80,13 @@ class JsonSplitter:
         found = self._opening.search(text)
         return found.end() if found else None
 
-    def split(self, text: bytes) -> Split | None:
-        """None if the body has no list of messages."""
+    def split(self, text: bytes) -> Split:
         scanned = _Scanned(text, text)
         outline = self._outline(scanned)
         if self._takes_one_text and outline.items and isinstance(outline.items, str):
             return self.split(self._with_text_as_message(text))
         if not (outline.items and isinstance(outline.items, list)):
-            return None
+            raise StepAside("invalid")
         check_message_count(len(outline.items), self._limits)
         start, _ = scanned.span_of(outline.items[0])
         return _split(scanned, start, start, outline, outline.items)
@@ -85,13 +101,10 @@ class JsonSplitter:
             outline = self._outline(scanned)
         except StepAside:
             return None
-        if not (isinstance(outline.items, list) and outline.items):
+        items = outline.items if isinstance(outline.items, list) else []
+        if not 0 < len(items) <= self._limits.max_messages or bytes(items[0]) != _SKIPPED:
             return None
-        if bytes(outline.items[0]) != _SKIPPED:
-            return None
-        if len(outline.items) > self._limits.max_messages:
-            return None
-        return _split(scanned, start, start + len(_SKIPPED), outline, outline.items[1:])
+        return _split(scanned, start, start + len(_SKIPPED), outline, items[1:])
 
     def _with_text_as_message(self, text: bytes) -> bytes:
         """A Responses body whose `input` is a text means one message of a user."""

@@ -20,7 +20,7 @@ _ENTRY_BYTES, _TOKEN_BYTES = 2500, 14
 
 
 class Replacement(msgspec.Struct):
-    """Packed IDs."""
+    """A placeholder's packed IDs, and those that take their place."""
 
     old: bytes
     new: bytes
@@ -51,24 +51,16 @@ class Expansions:
         expansions, misses, options_key = [], 0, exact_bytes(options)
         for group in groups:
             if (known := self._known.get((group, options_key))) is None:
-                known, misses = self._for_new_sizes(group, options, options_key), misses + 1
+                known, misses = self._for_new_sizes(group, options), misses + 1
+                with suppress(ValueError):  # It is larger than the whole cache.
+                    self._known[group, options_key] = known
             expansions += known
         report.caches.append(("layouts", len(groups) - misses, misses))
         return expansions
 
-    def _for_new_sizes(
-        self, sizes: tuple[Size, ...], options: Json, options_key: Hashable
-    ) -> list[Expansion]:
+    def _for_new_sizes(self, sizes: tuple[Size, ...], options: Json) -> list[Expansion]:
         metadata = [self._family.metadata(self._stock, size, options) for size in sizes]
-        keys: list[Hashable] = [(sizes, options_key)]
-        if not self._family.reads_size:
-            keys.append((exact_bytes(metadata), options_key))
-        made = self._known.get(keys[-1]) or [
-            self._expansion(one) for one in self._pixelless.process(sizes, metadata, options)
-        ]
-        with suppress(ValueError):  # It is larger than the whole cache.
-            self._known.update(dict.fromkeys(keys, made))
-        return made
+        return list(map(self._expansion, self._pixelless.process(sizes, metadata, options)))
 
     def _expansion(self, image: Processed) -> Expansion:
         count = min(len(update.content.full) for update in image.updates)

@@ -34,5 +34,5 @@ class Verdicts:
                 whole = decoded(image)
             verdict = self._by_digest[key] = whole.media.size, whole.io_config is not None
         size, is_converted = verdict
-        picture.settle(size)
+        picture.set_decoded_size(size)
         image.io_config = hashed_settings(picture.loader, is_converted)

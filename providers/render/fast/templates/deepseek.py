@@ -54,7 +54,7 @@ class DeepSeekTemplate:
             # The turns are kept, so that no other object gets their IDs.
             return (text, own), getsizeof(text) + sum(map(getsizeof, key))
 
-        memo = Memo(parsed.trail, self)
+        memo = Memo(parsed.cached, self)
         made = memo.each(keys, encode)
         memo.keep()
         run.report.caches.append(("template", *memo.hits_and_misses()))

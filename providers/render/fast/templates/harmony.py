@@ -33,9 +33,9 @@ class HarmonyTemplate:
         self._next_turn = self._calls.next_turn()
 
     def render(self, spec: PromptSpec, _: Conversation | None, parsed: Parsed, run: Run) -> Json:
-        calls, memo = self._calls, Memo(parsed.trail, self)
+        calls, memo = self._calls, Memo(parsed.cached, self)
         request = spec.inputs[0]
-        texts = PromptEncoder(calls.encode_text, calls.context(spec), run.media)
+        texts = PromptEncoder(calls.encode_text, calls.context(spec), run.media, run.count_limit)
         first, rest = calls.opening(spec, parsed.messages)
 
         def build_preamble(_: object) -> tuple[tuple[str, list[Any], Any], int]:
@@ -53,7 +53,11 @@ class HarmonyTemplate:
         def encode_one(message: Any) -> _Encoded:
             is_analysis, is_final_answer = calls.channel_of(message)
             # Reasoning may yet be dropped, so it does not count towards the context.
-            own = PromptEncoder(calls.encode_text, inf, run.media) if is_analysis else texts
+            own = (
+                PromptEncoder(calls.encode_text, inf, run.media, run.count_limit)
+                if is_analysis
+                else texts
+            )
             ids = calls.encode_one(message, parsed.cache_salt, own.encode)
             return _Encoded(ids, is_analysis, is_final_answer)
 

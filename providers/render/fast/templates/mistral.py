@@ -29,7 +29,7 @@ class MistralTemplate:
     ) -> Json | None:
         if not (parsed.messages and (params := spec.chat_params)) or parsed.may_wait:
             return None
-        calls, memo = self._calls, Memo(parsed.trail, self)
+        calls, memo = self._calls, Memo(parsed.cached, self)
 
         def convert(message: Message) -> tuple[Any, int]:
             converted = calls.convert(message.fresh())
@@ -44,7 +44,9 @@ class MistralTemplate:
         role = last.value.get("role") if type(last.value) is dict else None
         key = "request", Same(params), role if role in ("user", "tool") else last
         request = memo.one(key, build_request)
-        texts = PromptEncoder(calls.tokenize, context_of(spec.tokenize_params), run.media)
+        texts = PromptEncoder(
+            calls.tokenize, context_of(spec.tokenize_params), run.media, run.count_limit
+        )
         steps = _RememberedSteps(texts, memo, params.chat_template_kwargs.get("tools"))
         ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
         memo.keep()
@@ -71,14 +73,14 @@ class _RememberedSteps:
             ids = self._texts.encode(text)
             return ids, len(ids) + getsizeof(text)
 
-        return self._stand_in(self._memo.one(text, tokenize))
+        return self._as_chunk_id(self._memo.one(text, tokenize))
 
     def message(self, message: Any, place: Hashable, encode: Callable[[], list[int]]) -> list[int]:
         def encoded(_: object) -> tuple[tuple[bytes, Any], int]:
             ids = self.expand(encode())
             return (ids, message), len(ids)
 
-        return self._stand_in(self._memo.one(("message", id(message), place), encoded)[0])
+        return self._as_chunk_id(self._memo.one(("message", id(message), place), encoded)[0])
 
     def neighbours(
         self, messages: list[Any], call_ids: list[str], merge: Callable[[], list[Any]]
@@ -98,6 +100,6 @@ class _RememberedSteps:
 
         self._memo.one(exact_bytes(self._tools) or object(), checked)
 
-    def _stand_in(self, ids: bytes) -> list[int]:
+    def _as_chunk_id(self, ids: bytes) -> list[int]:
         self._chunks.append(ids)
         return [-len(self._chunks)]

@@ -3,7 +3,7 @@
 from sys import getsizeof
 from typing import Any
 
-from jinja2 import Environment, Template, nodes
+from jinja2 import nodes
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
@@ -11,7 +11,6 @@ from ....upstream.encoders.jinja import sandbox_for
 from .loops import rewrite
 from .passes import LoopRun, Passes
 from .sandbox import add_short_cuts
-from .sums import join_sums
 
 LoopRuns = dict[int, LoopRun]
 
@@ -27,13 +26,9 @@ class ResumableTemplate:
             # For a block, Jinja does not check that the target is a namespace.
             raise StepAside("the template could change the messages that it is given")
         self._plan = rewrite(tree)
-        self._sandbox, self._template = sandbox, _compiled(tree, sandbox)
-        self._plain = _compiled(sandbox.parse(source), sandbox)
+        tree.set_environment(sandbox)
+        self._sandbox, self._template = sandbox, sandbox.from_string(tree)
         self._globals = dict(self._template.globals)
-
-    def render_once(self, variables: Json) -> str:
-        context = self._plain.new_context(self._globals | variables, shared=True)
-        return "".join(self._plain.root_render_func(context))
 
     def render(self, variables: Json, last: LoopRuns) -> tuple[list[str], LoopRuns]:
         """Takes what its last render gave, for variables that have not been changed since."""
@@ -46,12 +41,6 @@ class ResumableTemplate:
         finally:
             self._sandbox.passes = None
         return passes.pieces(), passes.runs
-
-
-def _compiled(tree: nodes.Template, sandbox: Environment) -> Template:
-    join_sums(tree, sandbox)
-    tree.set_environment(sandbox)
-    return sandbox.from_string(tree)
 
 
 def weight_of(pieces: list[str], runs: LoopRuns) -> int:
