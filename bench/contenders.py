@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from tests.support.folders import BUILDERS
 from tests.support.pair import ROUTES
 from tests.support.processes import BIN, STOCK_ENV, Process, Sidecar, free_port
 from tests.support.typed import to_typed
@@ -31,7 +32,8 @@ Call = Callable[[], list[Any]]
 @cache
 def folder(name: str) -> str:
     """Built in another process, so that this one shares no pages of torch with the servers."""
-    command = [sys.executable, "-m", "tests.support.folders", name]
+    with_whole_vocabulary = f"{name}-whole" if f"{name}-whole" in BUILDERS else name
+    command = [sys.executable, "-m", "tests.support.folders", with_whole_vocabulary]
     return subprocess.check_output(command, text=True).strip()
 
 

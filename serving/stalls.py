@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.05
 _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
 _MOST_GROWTH_FOR_KEYLESS_BYTES = 64 * MIB
-_TICKS_BETWEEN_TRIMS, _MOST_KEPT_BYTES = 10, 32 * MIB
+_TICKS_BETWEEN_LOOKS, _MOST_TICKS_BETWEEN_TRIMS, _MOST_KEPT_BYTES = 10, 100, 32 * MIB
 
 
 class Patience(Enum):
@@ -75,7 +75,7 @@ class Stalls:
             arriving = [one for one in self._open if one.size is None]
             if slow := [one for one in arriving if one.first_tick < self._tick]:
                 self._bound_arriving_messages(slow)
-            elif self._tick % _TICKS_BETWEEN_TRIMS == 0:
+            elif self._tick % _TICKS_BETWEEN_LOOKS == 0:
                 self._trim_if_bloated()
             self._tick += 1
 
@@ -97,7 +97,8 @@ class Stalls:
     def _trim_if_bloated(self) -> None:
         """Each thread keeps what it has freed, so waves of stalled clients would add up."""
         beside_budget = _resident_bytes() - self._budget.held
-        if beside_budget > self._usual_bytes + _MOST_KEPT_BYTES:
+        is_due = self._tick % _MOST_TICKS_BETWEEN_TRIMS == 0  # The last may have come in a burst.
+        if is_due or beside_budget > self._usual_bytes + _MOST_KEPT_BYTES:
             release_freed_memory()
             self._usual_bytes = _resident_bytes() - self._budget.held
         else:

@@ -1,8 +1,12 @@
+import os
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tokenside.providers.upstream.version import at_least
 
+from .support.forking import launchers
 from .support.pair import Pair
 
 settings.register_profile(
@@ -14,6 +18,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # All of xdist's workers share them.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each server would compile its source.
+        (running := ExitStack()).enter_context(launchers())
+        config.add_cleanup(running.close)
 
 
 @pytest.hookimpl(tryfirst=True)

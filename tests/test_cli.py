@@ -12,14 +12,10 @@ from tokenside.providers.upstream.version import at_least
 from .support import folders
 from .support.bodies import chat, look, picture
 from .support.pair import HERMES, ROUTES, on
-from .support.processes import free_port, tokenside
+from .support.processes import failed_start, free_port, tokenside
 
 ONE, TWO = chat("Café 漢"), {"prompt": "Two"}
 LINES = f"{json.dumps(ONE, ensure_ascii=False)}\n{json.dumps(TWO)}\n"
-
-
-def serve(*args, env=None):
-    return tokenside("serve", *args, "--grpc", "127.0.0.1:0", "--http", "off", env=env)
 
 
 @on("qwen2.5-vl")
@@ -107,7 +103,7 @@ def test_a_mistake_gets_a_message(args, words):
 
 
 def test_a_bad_value_in_the_environment_is_named():
-    assert "TOKENSIDE_WORKERS" in serve("model", env={"TOKENSIDE_WORKERS": "many"})[2]
+    assert "TOKENSIDE_WORKERS" in failed_start("model", env={"TOKENSIDE_WORKERS": "many"})
 
 
 def test_a_failed_start_names_the_step_and_the_model(tmp_path):
@@ -118,9 +114,7 @@ def test_a_failed_start_names_the_step_and_the_model(tmp_path):
 
 
 def test_a_flag_that_cannot_be_honoured_is_refused():
-    status, _, err = serve(folders.SMOLLM, "--tool-server", "demo")
-    assert status == 1
-    assert "--tool-server is refused" in err
+    assert "--tool-server is refused" in failed_start(folders.SMOLLM, "--tool-server", "demo")
 
 
 @pytest.mark.parametrize(

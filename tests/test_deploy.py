@@ -18,7 +18,8 @@ from tokenside.providers.upstream.version import TESTED
 
 from .support.bodies import chat
 from .support.folders import ROOT, SMOLLM
-from .support.processes import BIN, Process, free_port, http_call, tokenside, wait_for
+from .support.forking import SIDECARS
+from .support.processes import Process, free_port, http_call, tokenside, wait_for
 
 VLLM_FLAGS = {"--enable-auto-tool-choice", "--tool-call-parser"}
 PROBES = ("startupProbe", "readinessProbe", "livenessProbe")
@@ -59,7 +60,7 @@ class Launched(Process):
         self.ports = {port["containerPort"]: free_port() for port in container["ports"]}
         command, _, *args = container["args"]
         args = [self._localized(arg, folder) for arg in args]
-        super().__init__([BIN / "tokenside", command, SMOLLM, *args], None)
+        super().__init__([command, SMOLLM, *args], None, forked_by=SIDECARS)
 
     def _localized(self, arg, folder):
         arg = re.sub(r"0\.0\.0\.0:(\d+)", lambda m: f"127.0.0.1:{self.ports[int(m[1])]}", arg)

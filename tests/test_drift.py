@@ -1,6 +1,7 @@
 """`tokenside verify`."""
 
 import json
+import re
 
 import pytest
 
@@ -52,7 +53,7 @@ def test_verify_names_the_setting_at_fault(pair):
         status, out, _ = verify(pair.sidecar, other, *bodies)
     _, format_, processor, name, hashes, summary = ("\n\n" + out).split("\n\n")
     assert (status, summary) == (1, "1 same, 4 different\n")
-    assert "One⟦11613 Two⟧<|im_end|>" in format_
+    assert re.search(r"One⟦\d+ Two⟧<\|im_end\|>", format_)
     assert "--chat-template-content-format" in format_
     assert "--mm-processor-kwargs" in processor
     assert "only the sidecar refuses it" in name

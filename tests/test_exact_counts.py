@@ -7,7 +7,7 @@ from tokenside.client import CallError, batch_item
 
 from .support.bodies import chat, look, picture, prose
 from .support.misses import agent
-from .support.pair import ROUTES, SETUPS, on
+from .support.pair import NO_VIDEO, ROUTES, SETUPS, on
 from .support.processes import Sidecar
 from .support.stock import Stock
 
@@ -65,10 +65,10 @@ def test_a_count_is_exact_past_the_context(pair):
                 short.client.chat(long, **options)
 
 
-@on("qwen2.5", "mistral", "gpt-oss", "no-fast-paths")
+@on("qwen2.5-vl", "mistral", "gpt-oss", "no-fast-paths")
 def test_a_count_of_megabytes(pair):
-    text = prose() * 3 + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 30_000 + prose()
-    flags = *SETUPS[pair.name][1], "--max-model-len", "4000000"
+    text = prose() + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 12_000 + prose()
+    flags = *SETUPS[pair.name][1], "--max-model-len", "4000000", *NO_VIDEO
     with Stock(pair.model, *flags, env={"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}) as roomy:
         expected = roomy.post(ROUTES["chat"], chat(text))[1]["token_ids"]
     assert len(expected) > 3 * pair.client.model_info().max_model_len

@@ -30,7 +30,7 @@ def files():
     return {
         "jinja": tools
         | {
-            "model": folders.model("qwen2.5"),
+            "model": folders.model("qwen2.5-small"),
             "served-model-name": ["jinja", "alias"],
             "lora-modules": ["sql=/adapters/sql"],
             "max_model_len": 20_000,

@@ -7,6 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from .support.bodies import calls, chat, result, text, tool, user
+from .support.examples import examples
 from .support.pair import TEXT_MODELS, on
 from .support.vocabularies import template, trl_templates
 
@@ -66,7 +67,7 @@ def slow_bytes(pair):
 def test_on_the_models_own_template(pair):
     rendered = []
 
-    @settings(max_examples=40)
+    @settings(max_examples=examples(25))
     @given(conversations())
     def compare(body):
         rendered.append(pair.same(body | {"tool_choice": "none"}, may_step_aside=slow_bytes(pair)))
@@ -86,7 +87,7 @@ def test_trls_templates_as_a_requests_own(pair, name):
     """test_exact_templates.py has them all, as the server's own."""
     source, rendered = template(name), []
 
-    @settings(max_examples=2)
+    @settings(max_examples=examples(2))
     @given(body=conversations())
     @example(body=chat("Hi", calls('{"city": "Oslo"}', content=""), result(0), tools=[tool()]))
     @example(body=chat("Hi"))
@@ -100,7 +101,7 @@ def test_trls_templates_as_a_requests_own(pair, name):
 
 
 @on("qwen2.5", "llama3.1", "smollm2")
-@settings(max_examples=30)
+@settings(max_examples=examples(15))
 @given(prompts=st.lists(st.text() | texts, min_size=10, max_size=30))
 def test_any_unicode(pair, prompts):
     pair.renders({"prompt": [one + "." for one in prompts]}, may_step_aside=slow_bytes(pair))

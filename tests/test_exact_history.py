@@ -11,6 +11,7 @@ from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
+from .support.examples import examples
 from .support.pair import TEXT_MODELS, on
 
 OPENING = user(prose()[:4200])  # A short chat is not remembered.
@@ -58,7 +59,7 @@ FIELDS += [{"add_generation_prompt": False, "continue_final_message": True}]
 def test_remembered_messages_in_any_order(pair):
     rendered = []
 
-    @settings(max_examples=40)
+    @settings(max_examples=examples(40))
     @given(st.lists(st.sampled_from(TURNS), max_size=6), st.sampled_from(FIELDS))
     def compare(turns, fields):
         body = chat(OPENING, answer("Read."), *turns, **fields)

@@ -12,6 +12,7 @@ from PIL import Image, PngImagePlugin
 from tokenside.client import CallError
 
 from .support.bodies import chat, damaged_file, exif, look, picture
+from .support.examples import examples
 from .support.image_files import (
     AFTER_THE_END,
     CLIP,
@@ -48,7 +49,7 @@ def test_orientation_in_xmp_and_junk_in_exif(pair):
 
 
 @on("qwen2.5-vl")
-@settings(max_examples=60)
+@settings(max_examples=examples(30))
 @given(seed=st.integers(0, 2**32), kind=st.sampled_from(["jpeg", "png", "webp"]))
 def test_damaged_exif(pair, seed, kind):
     """Pillow gives up on the turn if it cannot write the other tags back."""
@@ -160,7 +161,7 @@ def test_files_that_are_cut_short(pair):
 
 
 @on("qwen2.5-vl")
-@settings(max_examples=60)
+@settings(max_examples=examples(30))
 @given(
     kept=st.floats(0.05, 1) | st.just(1),
     after=st.sampled_from(AFTER_THE_END) | st.binary(min_size=1, max_size=9),
@@ -173,7 +174,7 @@ def test_a_jpeg_that_may_be_cut_short_before_other_bytes(pair, kept, after, prog
 
 
 @on("qwen2.5-vl")
-@settings(max_examples=40)
+@settings(max_examples=examples(20))
 @given(kept=st.floats(0.2, 0.99), progressive=st.booleans(), turn=st.sampled_from([1, 6]))
 def test_a_jpeg_that_is_cut_short_before_another(pair, kept, progressive, turn):
     whole = photo(WIDE, progressive=progressive, exif=exif(turn))

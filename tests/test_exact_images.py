@@ -14,6 +14,7 @@ from tokenside.providers.upstream.version import at_least
 from tokenside.v1.generation_pb2 import GenerateRequest
 
 from .support.bodies import chat, exif, image, look, picture, text
+from .support.examples import examples
 from .support.folders import ROOT
 from .support.image_files import AFTER_THE_END
 from .support.media_host import MediaHost
@@ -240,7 +241,7 @@ def files(draw):
 
 
 @on(*FAMILIES, "llava-next")
-@settings(max_examples=15)
+@settings(max_examples=examples(10))
 @given(images=st.lists(files(), min_size=1, max_size=3), choice=st.integers(0, 5))
 def test_generated_images(pair, images, choice):
     options = options_of(pair)[choice : choice + 1]

@@ -119,7 +119,7 @@ def test_a_first_turn_with_one_document_and_the_turn_after_it(pair):
 
 @on("qwen2.5")
 @pytest.mark.parametrize("form", ["json", "typed", "messages", "responses"])
-def test_which_first_turns_are_remembered(pair, form):
+def test_first_turns_are_remembered_whatever_their_shape(pair, form):
     def send(body):
         if form == "messages":
             tools = [{"name": "a", "input_schema": {"type": "object"}}] if "tools" in body else None
@@ -138,9 +138,9 @@ def test_which_first_turns_are_remembered(pair, form):
         return counts["messages"][0]
 
     long, salts = prose()[:20_000], (f"first turn {number}" for number in range(99))
-    assert known_messages(chat("Hi", {"role": "assistant", "content": "Yes?"}, "Why?")) == 0
-    assert known_messages(chat(long)) == 0
-    assert known_messages(chat(system("Be brief."), {"content": long, "role": "user"})) == 0
+    assert known_messages(chat("Hi", {"role": "assistant", "content": "Yes?"}, "Why?")) == 3
+    assert known_messages(chat(long)) == 1
+    assert known_messages(chat(system("Be brief."), {"content": long, "role": "user"})) == 2
     assert known_messages(chat(system(long), "Why?")) == 2
     assert known_messages(chat({"content": long, "role": "system"}, "Why?")) == 2
     assert known_messages(chat(system(long), long)) == 2
@@ -274,6 +274,7 @@ def test_images_in_the_first_and_the_last_turn(pair):
     assert pair.lookups(lambda: pair.client.chat(body))["messages"] == (3, 0)
 
 
+@pytest.mark.xdist_group("test_exact_templates")  # Those import vLLM into their process too.
 def test_the_parser_that_adjusts_a_mistral_request_has_no_special_tokens_to_compile():
     from vllm.tokenizers.mistral import MistralTokenizer
     from vllm.utils.mistral import is_mistral_tokenizer

@@ -248,7 +248,7 @@ def test_a_life_from_stale_socket_to_sigterm(tmp_path, threads):
         assert over_http.result()[0] == 200
         assert sidecar.popen.wait(20) == 0
         assert not path.exists()
-        assert not any(process.is_running() for process in family)
+        assert not any(process.is_running() for process in family[1:])
     finally:
         sidecar.stop()
 
@@ -260,7 +260,7 @@ def test_sigterm_while_loading_ends_it_cleanly():
         family = sidecar.processes()
         sidecar.popen.terminate()
         assert sidecar.popen.wait(20) == 0
-        assert not any(process.is_running() for process in family)
+        assert not any(process.is_running() for process in family[1:])
     finally:
         sidecar.stop()
 

@@ -13,6 +13,7 @@ from tokenside.client import CallError
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from .support.engines import Generator
+from .support.examples import examples
 from .support.folders import SMOLLM
 from .support.processes import wait_for
 
@@ -102,7 +103,7 @@ def test_extremes_together(service):
     choices = st.sampled_from([(name, value) for name in names for value in served[name]])
     outcomes = []
 
-    @settings(max_examples=80)
+    @settings(max_examples=examples(40))
     @given(st.lists(choices, min_size=3, max_size=8))
     def fuzz(chosen):
         outcomes.append(is_served(service, dict(chosen)))

@@ -86,9 +86,11 @@ def test_what_users_really_send_is_within_the_limits(sidecar):
 def test_a_file_that_is_named_many_times_counts_each_time(sidecar):
     part = image(picture() + bytes(20 << 20), uuid="large")
     sidecar.client.chat(chat([part]))
+    peak_mib = watch_peak(*[worker.pid for worker in sidecar.workers()])
     with pytest.raises(CallError, match="--max-reply-mb"):
         body = chat([part | {"image_url": None}] * 500)
         sidecar.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
+    assert peak_mib() < 200
 
 
 def test_vllms_variable_sets_the_pixel_limit(sidecar):

@@ -85,4 +85,4 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_freed(pair):
         calls = [channel.unary_unary(CHECK).future(bytes(4 * MIB)) for _ in range(250)]
         assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
     assert peak_mib() < 400
-    wait_for(lambda: front.memory_info().rss < idle + 50 * MIB, 5)
+    wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)

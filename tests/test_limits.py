@@ -49,7 +49,10 @@ def sidecar(files):
         --no-enable-prefix-caching --mm-processor-cache-gb 0 --trust-request-mm-kwargs
     """
     with Sidecar(model, *HERMES, *flags.split(), env={"HF_HUB_OFFLINE": "1"}) as sidecar:
+        workers = sidecar.workers()
         yield sidecar
+        assert sidecar.workers() == workers, "a request has ended a worker"
+        assert "ERROR" not in sidecar.log
 
 
 @pytest.fixture
@@ -250,8 +253,3 @@ def test_memory_levels_off(sidecar):
         before = misses()
         send(2)
         assert misses() - before == expected
-
-
-def test_nothing_here_ended_a_worker(sidecar):
-    assert not [key for key in sidecar.metrics() if key[0] == "tokenside_worker_restarts_total"]
-    assert "ERROR" not in sidecar.log

@@ -24,7 +24,7 @@ from .support.engines import together
 from .support.media_host import MediaHost
 from .support.model_files import ConfigMap
 from .support.pair import ROUTES
-from .support.processes import Sidecar, http_call, tokenside, wait_for
+from .support.processes import Sidecar, failed_start, http_call, tokenside, wait_for
 from .support.stock import Stock
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}!{% endfor %}"
@@ -32,10 +32,6 @@ TEMPLATE = "{% for message in messages %}{{ message.content }}!{% endfor %}"
 
 def named(name, **flags):
     return {"model": folders.SMOLLM, "served-model-name": name} | flags
-
-
-def serve(*args, env=None):
-    return tokenside("serve", *args, "--grpc", "127.0.0.1:0", "--http", "off", env=env)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +58,7 @@ def load_on(sidecar, model):
     body, done = chat(prose()[:3000], model=model), threading.Event()
 
     def call(send, answers):
-        while not done.wait(0.01):
+        while not done.wait(0.03):
             answers.append(send())
 
     senders = (lambda: tokens(sidecar, body), lambda: sidecar.client.chat(body).token_ids[:])
@@ -238,8 +234,7 @@ def test_one_file_in_place_of_a_model_that_has_no_chat_template(tmp_path):
     ids=range(9),
 )
 def test_a_bad_file_stops_a_start(tmp_path, files, words):
-    status, _, err = serve(ConfigMap(tmp_path, **files).flag)
-    assert status == 1
+    err = failed_start(ConfigMap(tmp_path, **files).flag)
     assert words in err
     assert "Traceback" not in err
     assert ("Importing vLLM" in err) == (len(files) == 2)
@@ -280,12 +275,12 @@ def test_a_missing_folder_is_found_before_vllm_is_imported(command, folder):
 
 
 def test_a_mistyped_flag_of_our_own_gets_a_suggestion():
-    assert serve(folders.SMOLLM, "--wokers", "2")[2].endswith("Did you mean --workers?\n")
+    assert failed_start(folders.SMOLLM, "--wokers", "2").endswith("Did you mean --workers?\n")
 
 
 def test_the_model_may_follow_a_flag_but_not_another_model(tmp_path):
-    assert "unrecognized arguments: b" in serve("a", "--max-model-len", "9", "b")[2]
-    assert "while loading the configuration" in serve("--max-model-len", "9", tmp_path)[2]
+    assert "unrecognized arguments: b" in failed_start("a", "--max-model-len", "9", "b")
+    assert "while loading the configuration" in failed_start("--max-model-len", "9", tmp_path)
 
 
 class GatedHub(BaseHTTPRequestHandler):
@@ -307,8 +302,9 @@ class GatedHub(BaseHTTPRequestHandler):
 def test_a_gated_models_last_line_names_the_token(tmp_path):
     with MediaHost() as hub:
         hub.RequestHandlerClass = GatedHub
+        listeners = "--grpc", "127.0.0.1:0", "--http", "off"
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        status, _, err = serve("org/gated", env=env)
+        status, _, err = tokenside("serve", "org/gated", *listeners, env=env)
     assert status == 1
     assert "The model is gated. Set HF_TOKEN" in err.splitlines()[-1]
 

@@ -54,6 +54,7 @@ def test_the_wheel_is_whole_and_serves_outside_the_checkout(tmp_path):
     launcher = [venv / "bin" / "tokenside"]
     with Sidecar(folders.SMOLLM, launcher=launcher, cwd=tmp_path) as sidecar:
         assert sidecar.client.chat(chat("Hello"), return_text=True).text.endswith("assistant\n")
+        assert "WARNING" not in sidecar.log  # A forked sidecar does not log what its imports say.
     code = "import tokenside.providers as module; print(module.__file__)"
     assert str(venv) in subprocess.check_output(
         [venv / "bin/python", "-c", code], text=True, cwd=tmp_path

@@ -1,14 +1,13 @@
 """The versions of vLLM: those that are tested, and one that is not."""
 
 import re
-import subprocess
-import sys
 import tomllib
 
 import pytest
 from packaging.requirements import Requirement
 
 from tokenside.client import CallError
+from tokenside.core.fast_paths import ALL_PATHS
 from tokenside.providers.loading.flag_classes import CLASSED
 from tokenside.providers.upstream.version import TESTED, at_least
 
@@ -17,7 +16,7 @@ from .support.bodies import chat, look, picture, prose
 from .support.folders import ROOT
 from .support.next_vllm import VERSION, next_vllm
 from .support.pair import SETUPS, on
-from .support.processes import SIDECAR, Sidecar, tokenside
+from .support.processes import SIDECAR, Sidecar, run_forked, tokenside
 
 # Some fail an import, and some only the first call.
 RENAMED = {
@@ -45,13 +44,7 @@ def test_each_list_of_versions_is_the_same():
 
 
 def test_every_flag_of_this_version_is_classed():
-    code = """
-from tokenside.providers.loading.environment import prepare_for_rendering
-prepare_for_rendering(1)
-from tokenside.providers.loading.flags import parse_flags
-print(*vars(parse_flags(["model"])[1]))
-"""
-    flags = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    flags = set(run_forked("-m", "tests.support.vllm_flags")[1].splitlines()[-1].split())
     assert "tensor_parallel_size" in flags
     assert flags - CLASSED == set()
 
@@ -65,9 +58,7 @@ print(*vars(parse_flags(["model"])[1]))
 @on("gpt-oss")
 def test_variables_that_change_tokens_change_the_fingerprint(pair, env):
     body = chat({"role": "system", "content": "Be brief."}, "Hi")
-    with Sidecar(
-        pair.model, *SETUPS[pair.name][1], "--no-fast-paths", env=env, launcher=SIDECAR
-    ) as sidecar:
+    with Sidecar(pair.model, *SETUPS[pair.name][1], "--no-fast-paths", env=env) as sidecar:
         other, usual = sidecar.client.chat(body), pair.client.chat(body)
     assert other.token_ids != usual.token_ids
     assert other.fingerprint.template != usual.fingerprint.template
@@ -75,7 +66,7 @@ def test_variables_that_change_tokens_change_the_fingerprint(pair, env):
 
 @on("smolvlm")
 def test_a_tested_version_has_every_fast_path_and_no_warning(pair):
-    assert all(path.enabled for path in pair.client.model_info().fast_paths)
+    assert pair.paths_on == ALL_PATHS
     assert "WARNING" not in pair.sidecar.log
 
 

@@ -8,6 +8,7 @@ and for one `cache_salt`, so that no tenant gets another's.
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -121,6 +122,7 @@ class Names:
         self._uuids, self._items = uuids, items
         self._first = {item.name: item for item in reversed(items)}
         """If a new name stands twice in the prompt, its first item counts."""
+        self._file_of = cache(files.file)  # A prompt may name one large file hundreds of times.
 
     def first_sizes(self, sent: list[Size | None]) -> list[Any]:
         """The images' sizes, where each uuid stands for its first image."""
@@ -194,7 +196,7 @@ class Names:
 
     def _first_file(self, item: NamedItem) -> Any:
         first = self._first[item.name]
-        file = self._files.file(item.name, item.kept) if item.kept else first.own_file
+        file = self._file_of(item.name, item.kept) if item.kept else first.own_file
         if file is None:
             raise _unknown(item)  # Another worker has just pushed it out.
         return file

@@ -43,19 +43,19 @@ def _save(path, architecture, config, *parts):
         part.save_pretrained(path)
 
 
-def _qwen2_5(path, **config):
+def _qwen2_5(path, size=None, **config):
     from transformers import GenerationConfig, Qwen2Config
 
     sampling = GenerationConfig(do_sample=True, temperature=0.7, top_p=0.8, top_k=20)
     config = Qwen2Config(**_QWEN_TEXT | config)
-    _save(path, "Qwen2ForCausalLM", config, qwen(template("qwen2_5")), sampling)
+    _save(path, "Qwen2ForCausalLM", config, qwen(template("qwen2_5"), size=size), sampling)
 
 
-def _qwen3(path, chat_template="qwen3", more_tokens=""):
+def _qwen3(path, chat_template="qwen3", more_tokens="", size=None):
     """With another family's template and added tokens, where its vocabulary is not to be had."""
     from transformers import Qwen3Config
 
-    tokenizer = qwen(template(chat_template), 3, more_tokens.split())
+    tokenizer = qwen(template(chat_template), 3, more_tokens.split(), size)
     _save(path, "Qwen3ForCausalLM", Qwen3Config(**_QWEN_TEXT), tokenizer)
 
 
@@ -110,7 +110,7 @@ def _awkward(path):
         AddedToken("<|left|>", normalized=False, special=True, lstrip=True),
         AddedToken("<|right|>", normalized=False, special=True, rstrip=True),
     ]
-    tokenizer = llama(template("llama3_1"), added)
+    tokenizer = llama(template("llama3_1"), added, SMALL)
     _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), tokenizer)
     config = json.loads((path / "tokenizer_config.json").read_text())
     config["extra_special_tokens"] = ["<|only_in_config|>"]
@@ -201,8 +201,11 @@ BUILDERS = {
     "qwen2.5": _qwen2_5,
     "qwen2.5-1m": lambda path: _qwen2_5(path, max_position_embeddings=1_000_000),
     "qwen3": _qwen3,
-    "qwen3.6": lambda path: _qwen3(path, "qwen3_6"),
-    "glm5": lambda path: _qwen3(path, "glm5", _GLM_TOKENS),
+    "qwen2.5-small": lambda path: _qwen2_5(path, SMALL),
+    "qwen3.6": lambda path: _qwen3(path, "qwen3_6", size=SMALL),
+    "qwen3.6-whole": lambda path: _qwen3(path, "qwen3_6"),
+    "glm5": lambda path: _qwen3(path, "glm5", _GLM_TOKENS, SMALL),
+    "glm5-whole": lambda path: _qwen3(path, "glm5", _GLM_TOKENS),
     "gemma4": lambda path: _qwen3(path, "gemma4", _GEMMA_TOKENS),
     "deepseek-v4": _deepseek_v4,
     "gpt-oss": _gpt_oss,
@@ -211,7 +214,8 @@ BUILDERS = {
     "pixtral": _pixtral,
     "awkward": _awkward,
     "qwen2-vl": lambda path: _qwen_vl(path, "Qwen2VL", "qwen2_5_vl"),
-    "qwen2.5-vl": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl", vocabulary=None),
+    "qwen2.5-vl": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl"),
+    "qwen2.5-vl-whole": lambda path: _qwen_vl(path, "Qwen2_5_VL", "qwen2_5_vl", vocabulary=None),
     "qwen3-vl": lambda path: _qwen_vl(path, "Qwen3VL", "qwen3_vl", 3, 16, (65536, 16777216)),
     "llava": _llava,
     "llava-next": lambda path: _llava(path, "LlavaNext"),

@@ -5,8 +5,8 @@ the front. That front is handed the waiting parent in place of starting one. So 
 their tree are those of `tokenside serve`.
 """
 
-import gc
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -16,11 +16,10 @@ from types import SimpleNamespace
 from .forking import COMMON_ARCHITECTURES, serve_orders
 
 
-def _launch():
+def _do_imports():
     from tokenside.core.settings import Limits
     from tokenside.providers.loading.environment import prepare_for_rendering
 
-    gc.disable()
     environment = os.environ.copy()
     prepare_for_rendering(Limits().max_image_pixels)
     import_module("tokenside.sidecar.worker.main")
@@ -28,10 +27,13 @@ def _launch():
         import_module("vllm").ModelRegistry.models[name].load_model_cls()
     os.environ.clear()
     os.environ.update(environment)  # Each parent prepares it again, from its own flags.
-    serve_orders(_start)
 
 
 def _start(argv):
+    if argv[0] == "-m":  # A script that renders in its own process.
+        sys.argv = argv[1:]
+        runpy.run_module(argv[1], run_name="__main__")
+        return
     fronts_end, parents_end = socket.socketpair()
     if parent := os.fork():
         fronts_end.set_inheritable(True)
@@ -64,4 +66,4 @@ def _run_front(parent, link, *argv):
 
 
 if __name__ == "__main__":
-    _run_front(*sys.argv[1:]) if sys.argv[1:] else _launch()
+    _run_front(*sys.argv[1:]) if sys.argv[2:] else serve_orders(_do_imports, _start)

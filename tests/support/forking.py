@@ -6,13 +6,20 @@ This module imports only the standard library: a forked sidecar's front must sta
 import gc
 import json
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+SIDECARS, STOCK = "tests.support.forked_sidecar", "tests.support.stock"
+"""The launchers: modules that call `serve_orders`."""
+_FOLDER = "TEST_LAUNCHERS"
 COMMON_ARCHITECTURES = (
     "LlamaForCausalLM",
     "Qwen3ForCausalLM",
@@ -21,32 +28,39 @@ COMMON_ARCHITECTURES = (
 )
 
 
-class Launcher:
-    """Runs `module`, which must do its imports and then call `serve_orders`."""
+@contextmanager
+def launchers():
+    """They serve this process and its children, and import nothing until their first order."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        os.environ[_FOLDER] = folder
+        for module in (SIDECARS, STOCK):
+            with socket.create_server(f"{folder}/{module}", family=socket.AF_UNIX) as listener:
+                command = [sys.executable, "-m", module, str(listener.fileno())]
+                how = {"stdin": subprocess.PIPE, "pass_fds": [listener.fileno()]}
+                running.enter_context(
+                    subprocess.Popen(command, cwd=Path(__file__).parents[2], **how)
+                )
+        yield
 
-    def __init__(self, module, env):
-        self._popen = subprocess.Popen(
-            [sys.executable, "-m", module],
-            env=os.environ | env,
-            cwd=Path(__file__).parents[2],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
 
-    def fork(self, argv, env, log_path):
-        order = [log_path, list(map(str, argv)), env]
-        print(json.dumps(order), file=self._popen.stdin, flush=True)
-        return Forked(self._popen.stdout.readline)
+def has_launchers():
+    return _FOLDER in os.environ
+
+
+def wake(launcher):
+    """Has it begin its imports. Gives a connection for an order."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(f"{os.environ[_FOLDER]}/{launcher}")
+    return connection
 
 
 class Forked:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, read_line):
-        while not (line := read_line()).startswith("forked "):
-            assert line, "the launcher has ended"
-        self.pid = int(line.split()[1])
+    def __init__(self, launcher, argv, env, log_path):
+        with wake(launcher) as connection, connection.makefile("rw") as stream:
+            print(json.dumps([list(map(str, argv)), env, log_path]), file=stream, flush=True)
+            self.pid = int(stream.readline())
 
     def poll(self):
         """The launcher never reaps a child, so its ID stays its own, and /proc has its status."""
@@ -65,30 +79,45 @@ class Forked:
     def send_signal(self, number):
         os.kill(self.pid, number)
 
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
     def kill(self):
         self.send_signal(signal.SIGKILL)
 
 
-def serve_orders(run):
+def serve_orders(do_imports, run):
     """Calls `run(argv)` in a new process for each order, and ends them all with the test run."""
-    children = []
-    gc.freeze()
-    for line in sys.stdin:
-        log_path, argv, env = json.loads(line)
-        if pid := os.fork():
-            children.append(pid)
-            print("\nforked", pid, flush=True)
-            continue
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        for stream in (1, 2):
-            os.dup2(os.open(log_path, os.O_WRONLY | os.O_APPEND), stream)
-        os.environ.update(env)
-        gc.enable()
-        try:
-            run(argv)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
+    listener, children = socket.socket(fileno=int(sys.argv[1])), []
+    gc.disable()
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        if not gc.get_freeze_count():
+            do_imports()
+            gc.freeze()
+        with listener.accept()[0] as connection, connection.makefile("rw") as stream:
+            if not (order := stream.readline()):
+                continue
+            if pid := os.fork():
+                children.append(pid)
+                print(pid, file=stream, flush=True)
+                continue
+        listener.close()
+        _run_and_exit(run, *json.loads(order))
     for pid in children:
         os.kill(pid, signal.SIGKILL)
     os._exit(0)
+
+
+def _run_and_exit(run, argv, env, log_path):
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for stream in (1, 2):
+        os.dup2(os.open(log_path, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(env)
+    gc.enable()
+    try:
+        run(argv)
+        sys.stdout.flush()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)

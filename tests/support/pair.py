@@ -16,7 +16,7 @@ from . import engine_hashes, folders
 from .planted_faults import Faults
 from .processes import SIDECAR, Sidecar
 from .replies import as_reply, decoded
-from .stock import Stock, stock_launcher
+from .stock import Stock
 from .typed import to_typed
 from .vocabularies import package_file
 
@@ -151,7 +151,6 @@ class Pair:
             self._folder = tempfile.TemporaryDirectory()
             self.faults = Faults(Path(self._folder.name))
             own, how = (*own, *self.faults.flags), {"env": self.faults.env}
-        stock_launcher()  # So that the two launchers import side by side.
         self.sidecar = Sidecar(source, *shared, *own, **how)
         self.stock = Stock(self.model, *shared, *engine_hashes.FLAGS)
         self.client = self.sidecar.client

@@ -13,15 +13,13 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 from tokenside.client import RenderClient
 
-from .forking import Launcher
+from .forking import SIDECARS, STOCK, Forked, has_launchers, wake
 
 BIN = Path(sys.executable).parent
 STOCK_ENV = {
@@ -31,9 +29,9 @@ STOCK_ENV = {
 }
 SIDECAR = shlex.split(os.environ.get("TEST_SIDECAR", "")) or [BIN / "tokenside"]
 """The command under test. The variable lets an image's own files stand in."""
-_MAY_FORK = "PYTEST_VERSION" in os.environ and "TEST_SIDECAR" not in os.environ
-"""A benchmark's sidecar must have its own memory and start time."""
 _handed_out = set()
+# prometheus_client's parser is too slow for tests that poll.
+_SAMPLE, _LABEL = re.compile(r"^([\w:]+)(.*) (\S+)$", re.M), re.compile(r'(\w+)="((?:\\.|[^"])*)"')
 _PATH_SERIES = re.compile(
     r'^tokenside_fast_path(?:_fallbacks)?_total{path="(\w+)"(?:,reason="(\w+)")?} (.+)$', re.M
 )
@@ -51,10 +49,12 @@ def free_port():
 
 
 def wait_for(condition, seconds=30, what="the condition"):
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"{what} did not hold within {seconds} s"
-        time.sleep(0.02)
+        assert (waited := time.monotonic() - start) < seconds, (
+            f"{what} did not hold within {seconds} s"
+        )
+        time.sleep(0.01 if waited < 1 else 0.05)
     return value
 
 
@@ -94,7 +94,7 @@ class Process:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.started = time.monotonic()
         if forked_by:
-            self.popen = forked_by.fork(command, env or {}, self._log.name)
+            self.popen = Forked(forked_by, command, env or {}, self._log.name)
             return
         self.popen = subprocess.Popen(
             [str(part) for part in command],
@@ -134,9 +134,8 @@ class Process:
         """By name and label values: `metrics()["tokenside_requests_total", "OK", "Tokenize"]`."""
         text = http_call(self.probe_port, "/metrics")[1].decode()
         return Samples(
-            ((sample.name, *(v for _, v in sorted(sample.labels.items()))), sample.value)
-            for family in text_string_to_metric_families(text)
-            for sample in family.samples
+            ((name, *(value for _, value in sorted(_LABEL.findall(labels)))), float(number))
+            for name, labels, number in _SAMPLE.findall(text)
         )
 
     def stop(self):
@@ -166,21 +165,30 @@ class Samples(dict):
         return 0 if isinstance(key, tuple) else self[key,]
 
 
-@cache
-def sidecar_launcher():
-    return Launcher("tests.support.forked_sidecar", {})
+def run_forked(*argv, env=None):
+    """The status and the output of a `serve` command that is to fail, or of `-m MODULE`."""
+    process = Process(argv, None, env, forked_by=SIDECARS)
+    return process.popen.wait(), process.log
+
+
+def failed_start(*args, env=None):
+    """What `tokenside serve` prints as it refuses to start."""
+    status, log = run_forked("serve", *args, "--grpc", "127.0.0.1:0", "--http", "off", env=env)
+    assert status == 1, log
+    return log
 
 
 class Sidecar(Process):
     def __init__(self, model, *flags, env=None, launcher=None, cwd=None):
-        """With no `launcher` it is forked, and `env` comes too late for what imports read."""
+        """Under pytest it is forked, unless it has a `launcher`. Imports then do not see `env`."""
         port, self.address = free_port(), f"127.0.0.1:{free_port()}"
         listeners = ["--grpc", self.address, "--http", f"127.0.0.1:{port}"]
         command = ["serve", model, *listeners, "--workers", "1", *flags]
-        if launcher or cwd or not _MAY_FORK:
+        if launcher or cwd or "TEST_SIDECAR" in os.environ or not has_launchers():
             super().__init__([*(launcher or SIDECAR), *command], port, env, cwd)
         else:
-            super().__init__(command, port, env, forked_by=sidecar_launcher())
+            wake(STOCK).close()  # So that the two launchers import side by side.
+            super().__init__(command, port, env, forked_by=SIDECARS)
         self.client = RenderClient(self.address, timeout=120)
 
     def path_counts(self):

@@ -1,30 +1,23 @@
 """Stock `vllm launch render` servers, forked from one process so that vLLM is imported once."""
 
-import gc
 import json
+import os
 import sys
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 from tokenside.providers.upstream.version import INSTALLED, at_least
 
 from .folders import ROOT
-from .forking import COMMON_ARCHITECTURES, Launcher, serve_orders
+from .forking import COMMON_ARCHITECTURES, STOCK, serve_orders
 from .processes import STOCK_ENV, Process, free_port
-
-
-@cache
-def stock_launcher():
-    cache_root = {"VLLM_CACHE_ROOT": str(ROOT / ".cache" / f"vllm-{INSTALLED}")}
-    return Launcher("tests.support.stock", STOCK_ENV | cache_root)
 
 
 class Stock(Process):
     def __init__(self, model, *flags, env=None):
         port = free_port()
         argv = ["launch", "render", model, "--host", "127.0.0.1", "--port", port, *flags]
-        super().__init__(argv, port, env, forked_by=stock_launcher())
+        super().__init__(argv, port, env, forked_by=STOCK)
 
     def stop(self):
         self.popen.kill()
@@ -53,19 +46,23 @@ def _fill_inspection_cache(model):
         entry._save_modelinfo_to_cache(info, module_hash)
 
 
-def _run(argv):
-    _fill_inspection_cache(argv[2])
-    sys.argv = ["vllm", *argv]
-    vllm.entrypoints.cli.main.main()
-
-
-if __name__ == "__main__":
-    gc.disable()
+def _do_imports():
+    os.environ.update(STOCK_ENV, VLLM_CACHE_ROOT=str(ROOT / ".cache" / f"vllm-{INSTALLED}"))
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.launch
-    import vllm.entrypoints.cli.main
     import vllm.entrypoints.cli.serve
 
     for name in COMMON_ARCHITECTURES:
         vllm.ModelRegistry.models[name].load_model_cls()
-    serve_orders(_run)
+
+
+def _run(argv):
+    from vllm.entrypoints.cli.main import main
+
+    _fill_inspection_cache(argv[2])
+    sys.argv = ["vllm", *argv]
+    main()
+
+
+if __name__ == "__main__":
+    serve_orders(_do_imports, _run)

@@ -6,7 +6,7 @@ from pathlib import Path
 from .vocabularies import llama, qwen, template
 
 SMALL = 12_000
-"""The size of a vocabulary in a folder that is there for its images."""
+"""The size of a vocabulary that is cut short, in a folder that is there for other things."""
 _PARTS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.content is string %}{{ m.content }}"
     "{% else %}{% for part in m.content %}{{ part.text if part.type == 'text' else IMAGE }}"
