@@ -32,16 +32,16 @@ demo: $(READY) ## Start the sidecar, and render a chat and an image over gRPC
 	$(BIN)/python examples/demo.py
 
 test: $(READY) ## Run the tests of the sidecar (VLLM=0.34.0 chooses another vLLM)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not engine and not families" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not engine and not families" $(ARGS)
 
 test-families: $(READY) ## Repeat the comparisons with stock vLLM on more model families
-	$(BIN)/pytest -n 2 --dist loadgroup -m families $(ARGS)
+	$(BIN)/pytest -n 2 -m families $(ARGS)
 
 test-exact: $(READY) ## Run only the comparisons of text and images with stock vLLM
-	$(BIN)/pytest -n 2 --dist loadgroup tests/test_exact_*.py tests/test_versions.py $(ARGS)
+	$(BIN)/pytest -n 2 tests/test_exact_*.py tests/test_versions.py $(ARGS)
 
 test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CPU
-	$(BIN)/pytest -n 2 --dist loadgroup -m engine $(ARGS)
+	$(BIN)/pytest -n 2 -m engine $(ARGS)
 
 bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 	$(BIN)/python -m bench.render $(ARGS)

@@ -8,7 +8,7 @@ from time import monotonic
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 
 from ..core.errors import Reason, RequestError
 from ..core.settings import ServerSettings
@@ -158,10 +158,11 @@ class HttpServer:
     async def _live(self, _: web.Request) -> web.Response:
         return web.Response(status=200 if self.alive else 503)
 
-    async def _metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.Response:
         self._memory.refresh_soon()
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        text = generate_latest()
+        names = request.query.getall("name[]", ())  # As Prometheus's own exporters take them.
+        text = generate_latest(REGISTRY.restricted_registry(names) if names else REGISTRY)
         if self.with_other_metrics:
             text = await self.with_other_metrics(text)
         return web.Response(body=text, headers=headers)

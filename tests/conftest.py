@@ -18,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+LONG_GROUPS = {"qwen2.5", "qwen2.5-vl", "test_model_files", "test_stalls", "test_heavy"}
+LONG_GROUPS |= {"gpt-oss", "test_gateway", "test_generation", "test_routing"}
+"""These run first, so that no core waits at the end for one of them."""
 
 
 def pytest_configure(config):
@@ -35,7 +38,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="generation needs vLLM 0.35"))
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-    items.sort(key=lambda item: item.get_closest_marker("xdist_group").args[0])
+    items.sort(key=_place_of)
+
+
+def _place_of(item):
+    group = item.get_closest_marker("xdist_group").args[0]
+    return group not in LONG_GROUPS, group
 
 
 @pytest.fixture(scope="session")

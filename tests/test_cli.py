@@ -107,8 +107,7 @@ def test_a_bad_value_in_the_environment_is_named():
 
 
 def test_a_failed_start_names_the_step_and_the_model(tmp_path):
-    status, _, err = tokenside("render", "--model", tmp_path, stdin=LINES.encode())
-    assert status == 1
+    err = failed_start(tmp_path)
     assert f"could not start on {tmp_path}, while loading the configuration:" in err
     assert len(err[err.index("tokenside:") :].splitlines()) <= 3
 

@@ -104,7 +104,7 @@ def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_
         hashes = sidecar.client.chat(body, model=model, block_hashes=how).block_hashes
         return [digest.hex() for digest in hashes.digests]
 
-    sidecar = Sidecar(f"--models={tmp_path}", env=seed)
+    sidecar = Sidecar(f"--models={tmp_path}", "--no-fast-paths", env=seed)
     with together(sidecar, stock := Stock(folders.SMOLLM, *engine_hashes.FLAGS, env=seed)):
         reported = {
             model.served_names[0]: (

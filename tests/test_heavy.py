@@ -179,9 +179,10 @@ def test_a_host_is_not_blamed_while_its_worker_is_held_up(sidecar, threads):
         assert call.result().features
 
 
-def test_downloads_do_not_restart_a_batchs_time(sidecar, threads):
-    with MediaHost() as host, pytest.raises(CallError) as caught:
-        sidecar.client.batch([look(host.url(picture(), delay=1)) for _ in range(40)])
+def test_downloads_do_not_restart_a_batchs_time():
+    hasty = Sidecar(folders.model("qwen2.5-vl"), "--render-timeout", "2", *LOOPBACK)
+    with hasty, MediaHost() as host, pytest.raises(CallError) as caught:
+        hasty.client.batch([look(host.url(picture(), delay=0.1)) for _ in range(40)])
     assert caught.value.reason == "RENDER_TIMEOUT"
     assert len(host.hits) < 25
 

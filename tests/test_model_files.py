@@ -299,13 +299,16 @@ class GatedHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
-def test_a_gated_models_last_line_names_the_token(tmp_path):
+def test_a_failed_start_names_the_step_and_the_model_and_for_a_gated_one_the_token(tmp_path):
     with MediaHost() as hub:
         hub.RequestHandlerClass = GatedHub
-        listeners = "--grpc", "127.0.0.1:0", "--http", "off"
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        status, _, err = tokenside("serve", "org/gated", *listeners, env=env)
+        status, _, err = tokenside(
+            "render", "--model", "org/gated", stdin=b'{"input": "Hi"}', env=env
+        )
     assert status == 1
+    assert "could not start on org/gated, while " in err
+    assert len(err[err.index("tokenside:") :].splitlines()) <= 3
     assert "The model is gated. Set HF_TOKEN" in err.splitlines()[-1]
 
 

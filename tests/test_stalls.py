@@ -238,8 +238,9 @@ def test_downloads_count_too(sidecar):
     assert reasons == {None, "OVERLOADED"}
 
 
-def test_a_connection_that_never_finishes_its_head_is_closed(sidecar):
-    with socket.create_connection(("127.0.0.1", sidecar.port), 30) as connection:
+def test_a_connection_that_never_finishes_its_head_is_closed():
+    hasty = Sidecar(folders.SMOLLM, "--client-timeout", "0.2")
+    with hasty, socket.create_connection(("127.0.0.1", hasty.port), 30) as connection:
         connection.sendall(b"POST / HTTP/1.1\r\nHost")
         assert connection.recv(1) == b""
 

@@ -51,9 +51,8 @@ def free_port():
 def wait_for(condition, seconds=30, what="the condition"):
     start = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - start) < seconds, (
-            f"{what} did not hold within {seconds} s"
-        )
+        waited = time.monotonic() - start
+        assert waited < seconds, f"{what} did not hold within {seconds} s"
         time.sleep(0.01 if waited < 1 else 0.05)
     return value
 
@@ -193,7 +192,8 @@ class Sidecar(Process):
 
     def path_counts(self):
         """How often each fast path ran, and each (path, reason) stepped aside. Quick to read."""
-        text = http_call(self.probe_port, "/metrics")[1].decode()
+        names = "name[]=tokenside_fast_path_total&name[]=tokenside_fast_path_fallbacks_total"
+        text = http_call(self.probe_port, f"/metrics?{names}")[1].decode()
         return Counter(
             {
                 (path, reason) if reason else path: float(count)
@@ -203,7 +203,9 @@ class Sidecar(Process):
 
     def workers(self):
         (parent,) = psutil.Process(self.popen.pid).children()
-        return [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+        with suppress(psutil.NoSuchProcess):
+            return [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+        return self.workers()
 
     def replace_the_workers(self):
         old = self.workers()
