@@ -3,7 +3,16 @@
 import ctypes
 import gc
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _OBJECTS_BETWEEN_COLLECTIONS = 5000
+
+
+def keep_freed_memory() -> None:
+    """By default glibc gives a large body's memory back, and the next one has to fault it in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 24 << 20)
+        mallopt(_M_ARENA_MAX, 1)  # Or each of gRPC's threads would keep that much for itself.
 
 
 def release_freed_memory() -> None:

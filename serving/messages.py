@@ -1,6 +1,6 @@
 """Parses a request's bytes. Servers do that themselves, so that a bad message is a plain error."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf.message import DecodeError, Message
 
@@ -14,19 +14,19 @@ _VARINT, _WITH_LENGTH = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
-def parse(kind: type[M], body: bytes) -> M:
+def parse(kind: type[M], body: bytes | memoryview) -> M:
     try:
         if len(body) > _COUNT_FIRST_BYTES and _has_too_many_fields(kind.DESCRIPTOR, body):
             message = f"The message has more than {_MOST_FIELDS} fields. Send less."
             raise RequestError(message, None, Reason.LIMIT_EXCEEDED)
-        return kind.FromString(body)
+        return kind.FromString(cast(bytes, body))  # It takes any buffer.
     except (DecodeError, IndexError):
         raise RequestError(
             f"The message is not a valid {kind.DESCRIPTOR.full_name}. Are its strings UTF-8?"
         ) from None
 
 
-def _has_too_many_fields(descriptor: Any, body: bytes) -> bool:
+def _has_too_many_fields(descriptor: Any, body: bytes | memoryview) -> bool:
     """A string or a packed list counts as one."""
     at, enclosing = 0, [(descriptor, len(body))]
     for _ in range(_MOST_FIELDS):
@@ -48,7 +48,7 @@ def _has_too_many_fields(descriptor: Any, body: bytes) -> bool:
     return True
 
 
-def _varint(body: bytes, at: int) -> tuple[int, int]:
+def _varint(body: bytes | memoryview, at: int) -> tuple[int, int]:
     value = 0
     for shift in range(0, 70, 7):
         byte, at = body[at], at + 1

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Protocol
 
 from ..core.address import Address
+from ..core.heap import keep_freed_memory
 from ..core.output import expect_requests
 from ..core.settings import ServerSettings
 from .calls import Calls
@@ -35,6 +36,7 @@ class Service(Protocol):
 class Server:
     def __init__(self, name: str, settings: ServerSettings, by_model: bool = False) -> None:
         """`by_model` gives the metrics and the log of calls a `model`."""
+        keep_freed_memory()  # Before gRPC starts its threads.
         self._settings = settings
         self._calls = Calls(name, settings, by_model)
         self.grpc = GrpcServer(settings, self._calls)

@@ -44,7 +44,7 @@ class Stalls:
         self._budget, self._timeout = budget, timeout
         self._open: set[Transfer] = set()
         self._tick = 0
-        self._usual_bytes = 0
+        self._usual_bytes = self._first_bytes = _resident_bytes()
         """The process's size beside the budget, when it was last trimmed or has been less since."""
 
     def begin(
@@ -67,7 +67,6 @@ class Stalls:
 
     async def watch(self) -> None:
         budget, refusals = self._budget, 0
-        self._usual_bytes = _resident_bytes()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             is_short, refusals = budget.refusals > refusals, budget.refusals
@@ -97,7 +96,9 @@ class Stalls:
     def _trim_if_bloated(self) -> None:
         """Each thread keeps what it has freed, so waves of stalled clients would add up."""
         beside_budget = _resident_bytes() - self._budget.held
-        is_due = self._tick % _MOST_TICKS_BETWEEN_TRIMS == 0  # The last may have come in a burst.
+        # A trim in the middle of a burst leaves too high a usual size, so such a size is checked.
+        is_high = self._usual_bytes > self._first_bytes + _MOST_KEPT_BYTES
+        is_due = is_high and self._tick % _MOST_TICKS_BETWEEN_TRIMS == 0
         if is_due or beside_budget > self._usual_bytes + _MOST_KEPT_BYTES:
             release_freed_memory()
             self._usual_bytes = _resident_bytes() - self._budget.held

@@ -16,7 +16,7 @@ from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
 from tokenside.sidecar.front.conversation_key import conversation_key
-from tokenside.sidecar.ipc.channel import Channel
+from tokenside.sidecar.ipc.channel import Channel, shared_memory
 from tokenside.sidecar.ipc.frames import Cancel, ToWorker
 
 from .support.bodies import chat
@@ -142,11 +142,13 @@ def test_frames_survive_any_cutting(sizes, step):
             self.extend(b"".join(parts))
 
     wire, received = Wire(), []
-    channel = Channel(ToWorker, lambda head, body: received.append((head.id, body)), None)
+    channel = Channel(
+        ToWorker, shared_memory(), lambda head, body: received.append((head.id, body)), None
+    )
     channel.transport = wire
     sent = [(number, bytes([number]) * size) for number, size in enumerate(sizes)]
     for number, body in sent:
-        channel.send(Cancel(number), body)
+        channel.send(Cancel(number), body, may_share=number == 0)
     while wire:
         buffer = channel.get_buffer(-1)
         size = min(step, len(buffer), len(wire))

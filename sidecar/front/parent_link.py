@@ -48,11 +48,11 @@ class ParentLink:
             control.send_order(self._socket, control.Change(files))
         return await self._outcomes.get()
 
-    def fork(self) -> socket.socket:
+    def fork(self, shared_fd: int) -> socket.socket:
         """The front's end of a new worker's socket. It reads as closed if the parent is gone."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):
-            control.send_order(self._socket, control.Fork(), theirs.fileno())
+            control.send_order(self._socket, control.Fork(), theirs.fileno(), shared_fd)
         return ours
 
     def kill(self, pid: int) -> None:

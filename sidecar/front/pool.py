@@ -8,8 +8,19 @@ from time import monotonic
 
 from ...core.errors import FatalError, Reason, RequestError
 from ...core.settings import QueueSettings
-from ..ipc.channel import Channel
-from ..ipc.frames import Allowance, Cancel, Done, Downloaded, Follow, Heavy, ToFront, Waiting, Warm
+from ..ipc.channel import Channel, shared_memory
+from ..ipc.frames import (
+    Allowance,
+    Body,
+    Cancel,
+    Done,
+    Downloaded,
+    Follow,
+    Heavy,
+    ToFront,
+    Waiting,
+    Warm,
+)
 from . import metrics
 from .backlog import Backlog, Job, overloaded
 from .parent_link import ParentLink
@@ -148,7 +159,7 @@ class Pool:
                 self._slots.popitem(last=False)
         return worker
 
-    def _received(self, worker: WorkerLink, head: ToFront, body: bytes) -> None:
+    def _received(self, worker: WorkerLink, head: ToFront, body: Body) -> None:
         if isinstance(head, Warm):
             worker.pid, self._failed_starts = head.id, 0
             if self._news:
@@ -159,7 +170,7 @@ class Pool:
             worker.finish(job)
             if not job.result.done():
                 job.answered_by = worker.pid
-                job.result.set_result((head, body))
+                job.result.set_result((head, bytes(body)))
             if not job.only_for:
                 self.backlog.observe(job, head.was_heavy and self._size > 1, worker.since)
         elif isinstance(head, Heavy):
@@ -228,7 +239,8 @@ class Pool:
             return
         self.workers.append(worker := WorkerLink(slot, duty))
         received, lost = partial(self._received, worker), partial(self._lost, worker)
-        worker.channel, connection = Channel(ToFront, received, lost), self._parent.fork()
+        connection = self._parent.fork(shared := shared_memory())
+        worker.channel = Channel(ToFront, shared, received, lost)
         loop = asyncio.get_running_loop()
         task = loop.create_task(loop.connect_accepted_socket(lambda: worker.channel, connection))
         self._spawning.add(task)

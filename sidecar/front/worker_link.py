@@ -52,7 +52,7 @@ class WorkerLink:
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
         job.seconds = 0
-        self.channel.send(job.work, job.body)
+        self.channel.send(job.work, job.body, may_share=len(self.jobs) == 1)
 
     def set_waiting(self, job: Job, waiting: bool) -> None:
         self._charge_current()

@@ -24,7 +24,7 @@ class Change(msgspec.Struct, tag=True):
 
 
 class Fork(msgspec.Struct, tag=True):
-    """Comes with the new worker's end of a socket pair."""
+    """Comes with the new worker's end of a socket pair, and its shared memory."""
 
 
 class Kill(msgspec.Struct, tag=True):

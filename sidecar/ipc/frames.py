@@ -8,6 +8,9 @@ from ...core.errors import Reason, RequestError
 from ...core.requests import Adapter
 from ...core.results import Report
 
+Body = bytes | memoryview
+"""A view is of the shared memory, and is valid until its job has ended."""
+
 
 class Allowance(IntEnum):
     """Whether a job may do heavy work. One that needs to and may not comes back to the front."""

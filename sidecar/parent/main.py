@@ -69,7 +69,9 @@ class Parent:
                 self._end()
             case control.Fork():
                 with socket.socket(fileno=fds[0]) as channel:
-                    self._children.add(self._fork(partial(work, self._models.catalog, channel)))
+                    worker = partial(work, self._models.catalog, channel, fds[1])
+                    self._children.add(self._fork(worker))
+                os.close(fds[1])
             case control.Kill(pid) if pid in self._children:
                 os.kill(pid, signal.SIGKILL)
             case control.Change(files):

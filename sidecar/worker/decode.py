@@ -15,7 +15,7 @@ from ...core.routes import GRPC_METHODS, ROUTES
 from ...core.settings import Limits
 from ...providers.upstream.stock.token_routes import is_a_chat_to_tokenize
 from ...serving.messages import parse
-from ..ipc.frames import Work
+from ..ipc.frames import Body, Work
 from . import typed
 
 _PAYLOADS: dict[int, Payload] = {
@@ -33,15 +33,15 @@ class _ToTokenize(msgspec.Struct):
     continue_final_message: msgspec.Raw = msgspec.Raw()
 
 
-def from_call(job: Work, body: bytes, limits: Limits) -> RenderRequest:
+def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
     route = ROUTES[job.route]
-    api = route.api or _api_to_tokenize(body, limits)
+    api = route.api or _api_to_tokenize(bytes(body), limits)
     if route.action == "render_tokens":
-        return RenderRequest(api, body, payload="none", only_tokens=True)
+        return RenderRequest(api, bytes(body), payload="none", only_tokens=True)
     if job.route in GRPC_METHODS:
         request = _from_message(api, parse(getattr(pb, f"{job.route}Request"), body), limits)
     else:
-        request = RenderRequest(api, body, want_generation=True)
+        request = RenderRequest(api, bytes(body), want_generation=True)
     request.request_id = job.call_id if job.id_is_given else None
     return request
 

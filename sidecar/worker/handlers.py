@@ -21,7 +21,7 @@ from ...providers.render.catalog import Catalog
 from ...providers.render.model import Model
 from ...providers.render.run import Run
 from ...serving.messages import parse
-from ..ipc.frames import Work
+from ..ipc.frames import Body, Work
 from . import decode, replies
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Handlers:
             model: Fingerprint(**asdict(model.info.fingerprint)) for model in catalog.models
         }
 
-    async def answer(self, job: Work, body: bytes, run: Run) -> bytes:
+    async def answer(self, job: Work, body: Body, run: Run) -> bytes:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
         match ROUTES[job.route].action:
             case "text_to_ids":
@@ -47,8 +47,8 @@ class Handlers:
             case "render_batch":
                 return await self._batch(job, parse(pb.RenderBatchRequest, body), run)
             case "ask_vllm":
-                model = _begin_on(self._catalog.for_request(RenderRequest("chat", body)), job, run)
-                return await model.decoder.answer(job.route, body, run)
+                model = self._catalog.for_request(RenderRequest("chat", text := bytes(body)))
+                return await _begin_on(model, job, run).decoder.answer(job.route, text, run)
         return await self._render(job, decode.from_call(job, body, self._limits), run)
 
     async def _render(self, job: Work, request: RenderRequest, run: Run) -> bytes:

@@ -12,7 +12,7 @@ import uvloop
 from ...core.errors import RequestError
 from ...core.fast_paths import ALL_PATHS
 from ...core.faults import internal_error, log_fault
-from ...core.heap import freeze_heap
+from ...core.heap import freeze_heap, keep_freed_memory
 from ...core.limits import check_reply_size
 from ...core.supervision import TooHeavy
 from ...providers.media.connector import RequestMedia
@@ -20,7 +20,7 @@ from ...providers.render.catalog import Catalog
 from ...providers.render.run import Run
 from ...providers.render.start_up import warm_up
 from ..ipc.channel import Channel
-from ..ipc.frames import Done, Failure, Follow, Heavy, ToWorker, Warm, Work
+from ..ipc.frames import Body, Done, Failure, Follow, Heavy, ToWorker, Warm, Work
 from .audit import Answered, Auditor
 from .handlers import Handlers
 from .supervisor import JobSupervisor
@@ -28,13 +28,14 @@ from .supervisor import JobSupervisor
 _WARM_UP_SECONDS = 300
 
 
-def work(catalog: Catalog, front: socket.socket) -> None:
+def work(catalog: Catalog, front: socket.socket, shared_fd: int) -> None:
     os.nice(5)  # With every core busy, the front must still answer its health checks.
-    uvloop.run(_Worker(catalog).run(front))
+    keep_freed_memory()
+    uvloop.run(_Worker(catalog, shared_fd).run(front))
 
 
 class _Worker:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, shared_fd: int) -> None:
         self._catalog = catalog
         self._handlers = Handlers(catalog)
         self._auditor = Auditor(catalog, self._handlers)
@@ -42,7 +43,7 @@ class _Worker:
         self._logged_faults: set[tuple[str, str, int]] = set()
         self._tasks: dict[int, tuple[asyncio.Task[None], JobSupervisor]] = {}
         self._closed = asyncio.Event()
-        self._channel = Channel[ToWorker](ToWorker, self._received, self._closed.set)
+        self._channel = Channel[ToWorker](ToWorker, shared_fd, self._received, self._closed.set)
 
     async def run(self, front: socket.socket) -> None:
         for model in self._catalog.models:
@@ -54,7 +55,7 @@ class _Worker:
         self._channel.send(Warm(os.getpid()))
         await self._closed.wait()
 
-    def _received(self, head: ToWorker, body: bytes) -> None:
+    def _received(self, head: ToWorker, body: Body) -> None:
         if isinstance(head, Work):
             supervisor = JobSupervisor(self._channel, head)
             self._tasks[head.id] = asyncio.create_task(self._do(head, body, supervisor)), supervisor
@@ -67,7 +68,7 @@ class _Worker:
             if supervisor.waits:
                 task.cancel()
 
-    async def _do(self, job: Work, body: bytes, supervisor: JobSupervisor) -> None:
+    async def _do(self, job: Work, body: Body, supervisor: JobSupervisor) -> None:
         start, media = perf_counter(), RequestMedia(self._catalog.limits, supervisor)
         if job.downloads:
             media.downloads.add_files(job.downloads)
@@ -93,10 +94,10 @@ class _Worker:
         done.was_heavy = supervisor.is_heavy
         if job.keep_for_audit:
             outcome = done.failure.reason if done.failure else reply
-            self._kept = Answered(job, body, media, outcome, time() - seconds)
+            self._kept = Answered(job, bytes(body), media, outcome, time() - seconds)
         self._channel.send(done, reply)
 
-    async def _answer(self, job: Work, body: bytes, run: Run) -> bytes:
+    async def _answer(self, job: Work, body: Body, run: Run) -> bytes:
         reply = await self._handlers.answer(job, body, run)
         if job.route != "RenderBatch":  # A batch refuses only the items that do not fit.
             check_reply_size(len(reply), self._catalog.limits)

@@ -1,5 +1,6 @@
 """`HfRenderer.render_messages` as two steps: reading the messages, and applying the template."""
 
+from copy import copy
 from typing import Any, Literal
 
 import msgspec
@@ -32,12 +33,11 @@ class Conversation(msgspec.Struct):
     uuids: Json | None
 
     def as_prompt(self, text: str | list[str]) -> Json:
-        """`text` may be in pieces."""
+        """`text` may be in pieces. The media are in new lists, which vLLM may change."""
         prompt: Json = {"prompt": text} if type(text) is list else parse_dec_only_prompt(text)
-        if self.media is not None:
-            prompt["multi_modal_data"] = self.media
-        if self.uuids is not None:
-            prompt["multi_modal_uuids"] = self.uuids
+        for key, given in (("multi_modal_data", self.media), ("multi_modal_uuids", self.uuids)):
+            if given is not None:
+                prompt[key] = {modality: copy(items) for modality, items in given.items()}
         return prompt
 
 

@@ -3,6 +3,7 @@
 from operator import attrgetter
 
 import msgspec
+from msgspec.structs import replace
 from vllm.renderers import BaseRenderer, ChatParams
 
 from .....core.fast_paths import StepAside
@@ -35,7 +36,9 @@ class _ParsedConversation(msgspec.Struct, gc=False):
     content_format: str
     messages: list[Message]
     parsed: list[_ParsedMessage]
-    first_with_media: int
+    with_media: list[int]
+    """The indexes of the messages that have media."""
+    result: Conversation
 
 
 class KnownTurns:
@@ -48,33 +51,50 @@ class KnownTurns:
         last: _ParsedConversation | None = cached.recall(self)
         is_alike = last and last.params is params
         shape = last.content_format if last and is_alike else content_format(self._renderer, params)
-        all_parsed, known = _reusable(last, messages, params, shape)
-        reader, first_with_media = MessageReader(self._renderer, params, shape), len(messages)
-        for message in messages[len(all_parsed) :]:
+        state = _ParsedConversation(params, shape, messages, [], [], Conversation([], None, None))
+        known = _take_over(last, state, run) if last else {}
+        reader = None
+        for message in messages[len(state.parsed) :]:
             parsed = known.get(message)
             if parsed is None and message.is_plain:
                 parsed = _parse_plain(message, shape)
             elif parsed is None or parsed.images != []:
+                reader = reader or MessageReader(self._renderer, params, shape)
                 if not (parsed and _add_known_images(parsed, shape, reader, run)):
                     parsed = _parse_with_vllm(message, reader, run)
                 if parsed.images != []:
-                    first_with_media = min(first_with_media, len(all_parsed))
-            all_parsed.append(parsed)
-        state = _ParsedConversation(params, shape, messages, all_parsed, first_with_media)
-        cached.keep(self, state, sum(map(attrgetter("weight"), all_parsed)))
-        return reader.conversation(list(map(attrgetter("turn"), all_parsed)))
+                    state.with_media.append(len(state.parsed))
+            state.parsed.append(parsed)
+        turns = list(map(attrgetter("turn"), state.parsed))
+        state.result = reader.conversation(turns) if reader else replace(state.result, turns=turns)
+        cached.keep(self, state, sum(map(attrgetter("weight"), state.parsed)))
+        return state.result
 
 
-def _reusable(
-    last: _ParsedConversation | None, messages: list[Message], params: ChatParams, shape: str
-) -> tuple[list[_ParsedMessage], dict[Message, _ParsedMessage]]:
-    """The results for the unchanged first messages, up to any media, and for other known ones."""
-    if not last or last.content_format != shape:
-        return [], {}
-    if not same(last.params.media_io_kwargs, params.media_io_kwargs):
-        return [], {}
-    count = min(equal_items(messages, last.messages), last.first_with_media)
-    return last.parsed[:count], dict(zip(last.messages[count:], last.parsed[count:], strict=True))
+def _take_over(
+    last: _ParsedConversation, state: _ParsedConversation, run: Run
+) -> dict[Message, _ParsedMessage]:
+    """Starts `state` with the unchanged first messages. Gives the last request's other messages."""
+    options = last.params.media_io_kwargs, state.params.media_io_kwargs
+    if last.content_format != state.content_format or not same(*options):
+        return {}
+    count = equal_items(state.messages, last.messages)
+    if last.with_media:
+        images = [last.parsed[index].images for index in last.with_media]
+        only_text_is_new = count > last.with_media[-1] and all(
+            message.is_plain for message in state.messages[count:]
+        )
+        if only_text_is_new and all(images) and "image_layout" in run.paths:
+            state.with_media, state.result = last.with_media, last.result
+            _note_files([item for some in images for item in some or ()], run)
+        else:  # vLLM must count all the media again.
+            count = min(count, last.with_media[0])
+    state.parsed = last.parsed[:count]
+    return dict(zip(last.messages[count:], last.parsed[count:], strict=True))
+
+
+def _note_files(images: list[MediaItem], run: Run) -> None:
+    run.media.image_files.extend(image.original_bytes for image, _ in images if image is not None)
 
 
 def _add_known_images(known: _ParsedMessage, shape: str, reader: MessageReader, run: Run) -> bool:
@@ -84,8 +104,7 @@ def _add_known_images(known: _ParsedMessage, shape: str, reader: MessageReader, 
         return False
     for image, uuid in known.images:
         reader.add_image(image, uuid)
-        if image is not None:
-            run.media.image_files.append(image.original_bytes)
+    _note_files(known.images, run)
     return True
 
 
