@@ -67,25 +67,11 @@ def read_object(text: bytes | str, field: str, limits: Limits) -> Json:
         raise RequestError(
             f"{field} must be a JSON object, not {type(value).__name__}", field, kind=MALFORMED
         )
-    _check_depth([value], limits.max_json_depth, field, limits)
-    return value
-
-
-def read_list(texts: list[memoryview], limits: Limits) -> list[Any]:
-    """The items of a list that is a field of a body, from the JSON of each."""
-    try:
-        values = list(map(_decode, texts))
-    except (ValueError, RecursionError):
-        return read_object(b'{"a":[%s]}' % b",".join(texts), "body", limits)["a"]
-    _check_depth(values, limits.max_json_depth - 2, "body", limits)
-    return values
-
-
-def _check_depth(level: list[Any], most: int, field: str, limits: Limits) -> None:
-    for _ in range(most + 1):
+    level: list[Any] = [value]
+    for _ in range(limits.max_json_depth + 1):
         # The items of all the lists and dicts of one level, gathered in C.
         if not (level := gc.get_referents(*level)):
-            return
+            return value
     raise _too_deep(field, limits)
 
 

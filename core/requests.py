@@ -1,6 +1,5 @@
 """A render request, whichever way it arrived."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -44,36 +43,6 @@ class Adapter:
     name: str
     path: str
     """Empty in a request that leaves it to the sidecar."""
-
-
-class TypedChat(ABC):
-    """A chat that came in typed fields. Each method builds its result anew."""
-
-    @abstractmethod
-    def __call__(self) -> Json:
-        """The whole body."""
-
-    @abstractmethod
-    def message_bytes(self) -> list[bytes]:
-        """Equal bytes mean equal messages."""
-
-    @abstractmethod
-    def message(self, index: int) -> tuple[Json, dict[str, bytes]]:
-        """One message, and its attached files under URLs that no other message gets."""
-
-    @abstractmethod
-    def settings_bytes(self) -> bytes:
-        """Equal bytes mean equal `settings`."""
-
-    @abstractmethod
-    def settings(self) -> Json:
-        """The body with no messages."""
-
-    @abstractmethod
-    def salt(self) -> bytes: ...
-
-    @abstractmethod
-    def model_name(self) -> object: ...
 
 
 class RenderRequest(msgspec.Struct):

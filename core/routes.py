@@ -8,7 +8,6 @@ Action = Literal[
     "render",
     "render_batch",
     "render_tokens",  # Renders as far as the token IDs, and makes no sampling settings.
-    "text_to_ids",
     "ids_to_text",
     "ask_vllm",  # A route that renders nothing, and that vLLM's own function answers.
     "version",
@@ -36,7 +35,7 @@ GRPC_METHODS = {
     "RenderMessages": Route("render", "messages"),
     "RenderResponses": Route("render", "responses"),
     "RenderBatch": Route("render_batch"),
-    "Tokenize": Route("text_to_ids"),
+    "Tokenize": Route("render_tokens", "completion"),
     "Detokenize": Route("ids_to_text"),
 }
 """The methods of `RenderService` that a worker answers."""

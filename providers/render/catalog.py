@@ -6,9 +6,10 @@ import msgspec
 
 from ...core.errors import Reason, RequestError, shorten
 from ...core.json_text import read_body
-from ...core.requests import Adapter, RenderRequest, TypedChat
+from ...core.requests import Adapter, RenderRequest
 from ...core.settings import Limits
 from .model import Model
+from .typed import TypedChat
 
 
 class _Named(msgspec.Struct):

@@ -29,6 +29,7 @@ from ..media.urls import has_uuids
 from ..upstream.stock.tokenize_limit import tokenize_limit
 from .block_hashes import BlockHasher
 from .decoding import Decoder
+from .detokenize import Detokenizer
 from .fast.build import FastPaths
 from .memory.conversation_cache import ConversationCache
 from .options import OptionalFields
@@ -40,7 +41,6 @@ from .slow_tokenizer import guard_tokenizer
 if TYPE_CHECKING:
     from ..media.named_media import NamedMedia
     from .stages import Stages
-    from .text import TextCodec
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Model:
         self,
         settings: RenderSettings,
         begin: Callable[[str], None],
-        conversations: ConversationCache | None = None,
+        cache: ConversationCache | None = None,
     ) -> None:
         """Loads the model, and tells `begin` of each step. Starts no thread, so may be forked."""
         self.settings = settings
@@ -93,15 +93,13 @@ class Model:
 
         if settings.fast_paths:
             begin("building the fast paths")
-        self._conversations = conversations or ConversationCache(
-            settings.cache_bytes("conversations")
-        )
-        self.fast = FastPaths(self.stock, settings, self._conversations)
-        self.reader = Reader(self.stock, settings, self._conversations, self.fast.reader)
+        cache = cache or ConversationCache(settings.cache_bytes("conversations"))
+        self.fast = FastPaths(self.stock, settings, cache)
+        self.reader = Reader(self.stock, settings, cache, self.fast.reader)
         self.pipeline = self._pipeline(self.stock)
         self._counting_pipelines: dict[float, Pipeline] = {}
         self.set_paths_off(with_dependents(self.fast.off))
-        self.codec = if_possible("Tokenize and Detokenize", self._codec)
+        self.detokenizer = Detokenizer(self.stock)
         self.decoder = Decoder(self.stock, flags, settings.limits)
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
@@ -176,11 +174,6 @@ class Model:
         from ..media.named_media import NamedMedia
 
         return NamedMedia(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
-
-    def _codec(self) -> "TextCodec":
-        from .text import TextCodec
-
-        return TextCodec(self.stock, self.fast.tokenizer, self._conversations)
 
 
 def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) -> BaseRenderer:

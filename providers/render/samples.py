@@ -7,8 +7,12 @@ from io import BytesIO
 import pybase64
 from PIL import Image
 
+from tokenside.v1 import request_pb2 as pb
+
 from ...core.requests import Api, BlockHashing, Json, Payload, RenderRequest
 from ...core.samples import TEXT, text_samples
+from ...core.settings import Limits
+from .typed import TypedChat
 
 _FEW_SIZES = [[(333, 90), (45, 61)]]
 # Tiny, thin, around common patch multiples, and over common caps; alone and several together,
@@ -82,6 +86,17 @@ def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRe
                 want_generation=True,
                 block_hashing=BlockHashing(16, "sha256", 0, False) if hashed else None,
             )
+
+
+def typed_checks(limits: Limits) -> Iterator[RenderRequest]:
+    """A tool loop that grows, in typed fields."""
+    call = pb.ToolCall(id="call00001", name="weather", arguments='{"days": 3.0}')
+    outcome = pb.Message(role="tool", tool_call_id=call.id, content="Snow")
+    step = [pb.Message(role="assistant", tool_calls=[call]), outcome]
+    for steps in range(3):
+        chat = pb.Chat(messages=[pb.Message(role="user", content=TEXT), *step * steps])
+        body = TypedChat(chat, {}, limits)
+        yield RenderRequest("chat", body, payload="none", want_generation=True)
 
 
 def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[RenderRequest]:

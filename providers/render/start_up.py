@@ -1,7 +1,7 @@
 """Before the first request: checks the fast paths on the model at hand, and warms a worker up."""
 
 import logging
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from contextlib import suppress
 from time import time
 
@@ -16,18 +16,18 @@ from ..media.connector import RequestMedia
 from .check import Answer, judge
 from .model import Model
 from .run import Run
-from .samples import image_checks, resuming_checks, text_checks
+from .samples import image_checks, resuming_checks, text_checks, typed_checks
 
 log = logging.getLogger(__name__)
 
 
-async def check_fast_paths(model: Model, more: Iterable[RenderRequest] = ()) -> dict[str, str]:
+async def check_fast_paths(model: Model) -> dict[str, str]:
     """The fast paths that must be off on this model, each with its reason."""
     check = _Check(model)
     tokenizer = model.stock.online_renderer.renderer.tokenizer
     added_tokens = [] if "tokenizer" in check.off else list(tokenizer.get_added_vocab())
     used: set[str] = set()
-    for request in [*_text_requests(model, added_tokens), *more]:
+    for request in _text_requests(model, added_tokens):
         if run := await check.compare(request):
             used.update(run.report.fast_paths)
     for path in {"tokenizer", "reply", "template", "history", "block_hashes"} - used:
@@ -55,6 +55,7 @@ def _text_requests(model: Model, added_tokens: list[str]) -> list[RenderRequest]
     return [
         *text_checks(added_tokens, info.max_model_len),
         *resuming_checks(info.served_names[0], info.max_model_len, hashed),
+        *typed_checks(model.settings.limits),
     ]
 
 

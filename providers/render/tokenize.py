@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from vllm.renderers import BaseRenderer, TokenizeParams
 
-from ...core.packed_ids import PackedIds
 from ...core.requests import Json
 from .memory.conversation_cache import CachedConversation
 from .run import Run
@@ -32,16 +31,6 @@ class Tokenizer:
             else:
                 prompt.update(prompt="", prompt_token_ids=ids)  # No reply holds the text.
         # vLLM only truncates, pads and checks a prompt that already has its IDs.
-        if not _is_within(prompt.get("prompt_token_ids"), params):
-            prompt = self._renderer.tokenize_prompt(prompt, params)
+        prompt = self._renderer.tokenize_prompt(prompt, params)
         run.report.seconds["tokenize"] = perf_counter() - start
         return prompt
-
-
-def _is_within(ids: object, params: TokenizeParams) -> bool:
-    """Whether a fast path made the IDs, and vLLM would leave them as they are."""
-    return (
-        type(ids) is PackedIds
-        and params.truncate_prompt_tokens is params.pad_prompt_tokens is None
-        and len(ids) <= (params.max_input_tokens or len(ids))
-    )

@@ -161,12 +161,11 @@ class LoadedModels:
 
     def _check(self, model: "Model") -> dict[str, str]:
         from ...providers.render.start_up import check_fast_paths, warm_up
-        from ..worker.typed_samples import typed_checks
 
         if not self._settings.fast_paths:
             asyncio.run(warm_up(model))
             return model.info.paths_off
-        return asyncio.run(check_fast_paths(model, typed_checks(model.settings.limits)))
+        return asyncio.run(check_fast_paths(model))
 
     def _in_trial(self, job: Callable[[], dict[str, str]]) -> tuple[dict[str, str], Failed | None]:
         def attempt() -> bytes:

@@ -20,7 +20,6 @@ from ...providers.render.catalog import Catalog
 from ...providers.render.check import Answer, Verdict, judge
 from ...providers.render.model import Model
 from ...providers.render.run import Run
-from ...serving.messages import parse
 from ..ipc.frames import Work
 from . import decode
 from .handlers import Handlers, audited_item, paths_on
@@ -85,13 +84,9 @@ class Auditor:
     def _model_of(self, answered: Answered) -> Model:
         if len(self._catalog.models) == 1:
             return self._catalog.models[0]
-        if answered.job.route == "Tokenize":
-            return self._catalog.by_name(parse(pb.TokenizeRequest, answered.body).model)
         return self._catalog.for_request(self._request(answered))
 
     def _has_uuids(self, answered: Answered, model: Model) -> bool:
-        if answered.job.route == "Tokenize":
-            return False
         try:
             return has_uuids(model.reader.plain_body(self._request(answered)))
         except RequestError:
@@ -128,7 +123,7 @@ def _comparable(route: str, outcome: bytes | Reason, is_stock: bool = False) -> 
         if is_stock and outcome is Reason.LIMIT_EXCEEDED:  # Some limits bind only stock vLLM.
             raise _CannotTell
         return outcome.code
-    if ROUTES[route].action in ("text_to_ids", "render_tokens"):
+    if ROUTES[route].action == "render_tokens":
         return outcome
     if route not in GRPC_METHODS:
         reply = msgspec.json.decode(outcome)

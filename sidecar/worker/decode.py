@@ -13,10 +13,10 @@ from ...core.json_text import read_body
 from ...core.requests import Adapter, Api, BlockHashing, Payload, RenderRequest
 from ...core.routes import GRPC_METHODS, ROUTES
 from ...core.settings import Limits
+from ...providers.render import typed
 from ...providers.upstream.stock.token_routes import is_a_chat_to_tokenize
 from ...serving.messages import parse
 from ..ipc.frames import Body, Work
-from . import typed
 
 _PAYLOADS: dict[int, Payload] = {
     pb.MEDIA_PAYLOAD_UNSPECIFIED: "none",
@@ -36,6 +36,11 @@ class _ToTokenize(msgspec.Struct):
 def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
     route = ROUTES[job.route]
     api = route.api or _api_to_tokenize(bytes(body), limits)
+    if job.route == "Tokenize":  # It is `/tokenize`, with the same fields under other names.
+        asked = parse(pb.TokenizeRequest, body)
+        special = asked.add_special_tokens or not asked.HasField("add_special_tokens")
+        fields = {"model": asked.model, "prompt": asked.text, "add_special_tokens": special}
+        return RenderRequest(api, fields.copy, payload="none", only_tokens=True)
     if route.action == "render_tokens":
         return RenderRequest(api, bytes(body), payload="none", only_tokens=True)
     if job.route in GRPC_METHODS:
@@ -70,7 +75,7 @@ def _from_message(api: Api, message: Any, limits: Limits) -> RenderRequest:
     if not request.body and api in ("chat", "completion"):
         match message.WhichOneof("request"):
             case "chat":
-                request.body = typed.Chat(message.chat, request.attachments, limits)
+                request.body = typed.TypedChat(message.chat, request.attachments, limits)
             case "completion":
                 request.body = partial(typed.completion_body, message.completion, limits)
             case None:

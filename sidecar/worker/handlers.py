@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from time import thread_time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from google.rpc.code_pb2 import Code
 
@@ -16,16 +16,12 @@ from ...core.requests import RenderRequest
 from ...core.results import Rendered, Report
 from ...core.routes import GRPC_METHODS, ROUTES
 from ...core.settings import MIB
-from ...providers.loading.optional import unavailable
 from ...providers.render.catalog import Catalog
 from ...providers.render.model import Model
 from ...providers.render.run import Run
 from ...serving.messages import parse
 from ..ipc.frames import Body, Work
 from . import decode, replies
-
-if TYPE_CHECKING:
-    from ...providers.render.text import TextCodec
 
 _SECONDS_AN_ITEM, _SECONDS_A_PIECE = 2e-4, 2e-5
 
@@ -40,8 +36,6 @@ class Handlers:
     async def answer(self, job: Work, body: Body, run: Run) -> bytes:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
         match ROUTES[job.route].action:
-            case "text_to_ids":
-                return await self._tokenize(job, parse(pb.TokenizeRequest, body), run)
             case "ids_to_text":
                 return await self._detokenize(job, parse(pb.DetokenizeRequest, body), run)
             case "render_batch":
@@ -54,6 +48,8 @@ class Handlers:
     async def _render(self, job: Work, request: RenderRequest, run: Run) -> bytes:
         model = _begin_on(self._catalog.for_request(request), job, run)
         results = await model.render(request, run)
+        if job.route == "Tokenize":
+            return replies.as_token_ids_field(results[0].token_ids)
         if job.route in GRPC_METHODS:
             self._add_prompts(reply := getattr(pb, f"{job.route}Response")(), model, results)
             return reply.SerializeToString()
@@ -105,20 +101,10 @@ class Handlers:
             prompt.fingerprint.CopyFrom(self._fingerprints[model])
             replies.fill_prompt(prompt, result)
 
-    def _codec(self, name: str, job: Work, run: Run) -> "TextCodec":
-        if (codec := _begin_on(self._catalog.by_name(name), job, run).codec) is None:
-            raise unavailable("Tokenize and Detokenize")
-        return codec
-
-    async def _tokenize(self, job: Work, request: pb.TokenizeRequest, run: Run) -> bytes:
-        special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        codec = self._codec(request.model, job, run)
-        ids = await codec.tokenize(request.model, request.text, special, run)
-        return replies.as_token_ids_field(ids)
-
     async def _detokenize(self, job: Work, request: pb.DetokenizeRequest, run: Run) -> bytes:
         check_value_count(len(request.token_ids), self._limits)
-        codec, ids = self._codec(request.model, job, run), request.token_ids[:]
+        codec = _begin_on(self._catalog.by_name(request.model), job, run).detokenizer
+        ids = request.token_ids[:]
         run.media.supervisor.expect(len(ids) * _SECONDS_A_PIECE * request.return_pieces)
         await codec.check_ids(request.model, ids)
         pieces = codec.pieces(ids) if request.return_pieces else None

@@ -1,11 +1,11 @@
 """A worker's recent conversations, each with what the stages kept of its last request.
 
-A conversation is looked up by a few slices of the request. The match is only a guess, so each stage
-compares its input with the one that it kept before it reuses anything. A wrong match costs time,
-and never a token.
+A conversation is looked up by a few of the request's messages, or by slices of its text. The match
+is only a guess, so each stage compares its input with the one that it kept before it reuses
+anything. A wrong match costs time, and never a token.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 _SAMPLE_EVERY = 2048
@@ -123,7 +123,7 @@ class ConversationCache:
         (self._first_turns if is_first_turn else self._later_turns).add(cached)
         return cached
 
-    def index(self, cached: CachedConversation, keys: dict[Hashable, Hashable]) -> None:
+    def index(self, cached: CachedConversation, keys: Mapping[Any, Hashable]) -> None:
         """Takes keys by their slots. Each replaces the conversation's earlier key in that slot."""
         if not cached.budget:
             return
@@ -138,26 +138,24 @@ class ConversationCache:
         """The entry for a request that is one text, or one list of IDs, from `start` on."""
         if len(text) - start < _SAMPLE_EVERY:
             return NOT_CACHED
-        key = next(filter(self._by_key.__contains__, likely_keys(scope, text, start)), None)
+        key = next(filter(self._by_key.__contains__, _likely_keys(scope, text, start)), None)
         found = self._by_key.get(key)
         goes_on = bool(key and found and 2 * key[1] > max(cast(list[int], found.keys), default=0))
         cached = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
-        self.index(cached, prefix_keys(scope, text, start, 0, len(text) - start))
+        self.index(cached, _prefix_keys(scope, text, start))
         return cached
 
 
-def prefix_keys(
-    scope: Hashable, text: Sequence[Any], start: int, after: int, size: int
-) -> dict[Hashable, Hashable]:
-    """Samples of the text that begins at `start`, from `after` up to its `size`."""
+def _prefix_keys(scope: Hashable, text: Sequence[Any], start: int) -> dict[Hashable, Hashable]:
+    """Samples of the text from `start` on, by their places."""
     keys: dict[Hashable, Hashable] = {}
-    at = after - after % _spacing(after)
-    while (at := at + _spacing(at)) <= size:
+    at = 0
+    while (at := at + _spacing(at)) <= len(text) - start:
         keys[at] = _sample(scope, text, start, at)
     return keys
 
 
-def likely_keys(
+def _likely_keys(
     scope: Hashable, text: Sequence[Any], start: int
 ) -> Iterator[tuple[Hashable, int, Hashable]]:
     """Goes back from the text's end in growing steps, to find the longest known prefix soon."""

@@ -24,6 +24,7 @@ _BASE64_START = re.compile(rb"(data:%s;base64,|)[A-Za-z0-9+/]{32}" % _MEDIA_TYPE
 _URL_START = f"attachment:{secrets.token_hex(12)}"  # No client's own text can be taken for one.
 _URL = re.compile(rb"%s\d+" % _URL_START.encode())
 _NUMBERS = count()
+_SALT, _SALT_SEARCH_BYTES = re.compile(rb'"cache_salt"\s*:\s*("[^"\\]*")'), 2048
 
 
 class InlineFile(msgspec.Struct, weakref=True, eq=False):
@@ -40,19 +41,19 @@ class ShortBody(msgspec.Struct):
     sent: dict[bytes, memoryview] = {}
     """The text that each URL replaces."""
 
-    def files_in(self, part: bytes | memoryview) -> list[InlineFile]:
+    def files_in(self, part: bytes) -> list[InlineFile]:
         """One for each of their URLs in that part of `text`."""
         return [self.files[one] for one in _URL.findall(part)] if self.files else []
 
-    def as_sent(self, part: memoryview) -> memoryview:
-        return memoryview(_URL.sub(lambda found: self.sent[found[0]], part))
+    def as_sent(self, part: bytes) -> bytes:
+        return _URL.sub(lambda found: self.sent[found[0]], part)
 
 
 class InlineImages:
     def __init__(self) -> None:
         self._held = WeakValueDictionary[Hashable, InlineFile]()
 
-    def take_out(self, text: bytes, salt: bytes) -> ShortBody:
+    def take_out(self, text: bytes) -> ShortBody:
         """Takes any long string of sound base64. `as_attachments` tells whether it is an image."""
         body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
         for begin, end, head in _long_strings(text):
@@ -61,7 +62,7 @@ class InlineImages:
             except binascii.Error:
                 continue
             # The last characters have spare bits, in which two texts of one file may differ.
-            key = salt, head, text[end - 4 : end], xxhash.xxh3_64_intdigest(data)
+            key = _likely_salt(text), head, text[end - 4 : end], xxhash.xxh3_64_intdigest(data)
             if (file := self._held.get(key)) is None or file.data != data:
                 url = f"{_URL_START}{next(_NUMBERS)}".encode()
                 file = self._held[key] = InlineFile(data, url, bool(head))
@@ -71,6 +72,12 @@ class InlineImages:
         if pieces:
             body.text = b"".join([*pieces, text[copied:]])
         return body
+
+
+def _likely_salt(text: bytes) -> bytes:
+    """The JSON of a body's `cache_salt`, if that is near one of its ends."""
+    found = _SALT.search(text[:_SALT_SEARCH_BYTES] + text[-_SALT_SEARCH_BYTES:])
+    return found[1] if found else b""
 
 
 def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:

@@ -7,7 +7,7 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from .....core.json_text import read_object
 from .....core.limits import check_counts
-from .....core.requests import Json, Payload, RenderRequest, TypedChat
+from .....core.requests import Json, Payload, RenderRequest
 from .....core.settings import RenderSettings
 from .....core.weigh import weigh
 from ....upstream.calls.validated_settings import (
@@ -19,6 +19,7 @@ from ....upstream.conversations.messages import Message
 from ....upstream.stock.endless import without_context_limit
 from ...parsed import Parsed
 from ...run import Run
+from ...typed import TypedChat
 from .split import Split
 
 _ENTRY_BYTES = 16_000  # vLLM's request model has a hundred fields, and its reply is kept too.

@@ -4,32 +4,33 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
+from msgspec import Raw
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.exceptions import VLLMClientError
 
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
-from .....core.json_text import read_list
+from .....core.json_text import read_object
 from .....core.limits import (
     arguments_in,
     check_arguments,
-    check_message_count,
     check_part_count,
     parts_in,
 )
-from .....core.requests import Api, Json, RenderRequest, TypedChat
+from .....core.requests import Api, Json, RenderRequest
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
 from ....upstream.conversations.messages import message_schemas
 from ...memory.conversation_cache import ConversationCache
 from ...parsed import Parsed
 from ...run import Run
+from ...typed import TypedChat
 from .convert import Converter
 from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
-from .split import JsonSplitter, likely_salt, split_typed
+from .split import split_json, split_typed
 
 _ITEM_BYTES = 450  # An item's own objects, and its places in the stages' lists.
 Validate = Callable[[RenderRequest, Json], Parsed]
@@ -46,10 +47,6 @@ class HistoryReader:
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
         takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
         self._images = InlineImages() if takes_images else None
-        self._splitters = {
-            name: JsonSplitter(schema.list_key, schema.system_key, self._limits)
-            for name, schema in self._schemas.items()
-        }
         self._items, self._converter = KnownItems(cache), Converter(self._limits)
         self.settings = KnownSettings(stock, settings)
 
@@ -89,58 +86,62 @@ class HistoryReader:
         if isinstance(text := request.body, TypedChat):
             return self._items.match("typed", split_typed(text)), ShortBody(b"")
         assert isinstance(text, bytes)
-        name, splitter = request.message_schema, self._splitters[request.message_schema]
-        body = self._images.take_out(text, likely_salt(text)) if self._images else ShortBody(text)
-        split = (match := self._items.match_json(name, body.text, splitter)).split
-        if any(map(body.files_in, (split.settings, split.tools, split.system))):
-            return self._items.match_json(name, text, splitter), ShortBody(text)  # It was no image.
-        return match, body
+        name, schema = request.message_schema, self._schemas[request.message_schema]
+        body = self._images.take_out(text) if self._images else ShortBody(text)
+        split = split_json(body.text, schema, self._limits)
+        if any(map(body.files_in, (split.settings, split.tools, split.system))):  # It is no image.
+            split, body = split_json(text, schema, self._limits), ShortBody(text)
+        return self._items.match(name, split), body
 
     def _all_items(
         self, match: Match, request: RenderRequest, body: ShortBody, run: Run
     ) -> list[Item]:
-        check_message_count(count := len(match.skipped) + len(match.found), self._limits)
+        """The known items, with the new ones validated and put in their places."""
         new = [index for index, item in enumerate(match.found) if item is None]
-        run.report.caches.append(("messages", count - len(new), len(new)))
-        made = iter(self._new_items(match, new, request, body, run))
-        return match.skipped + [item or next(made) for item in match.found]
-
-    def _new_items(
-        self, match: Match, indexes: list[int], request: RenderRequest, body: ShortBody, run: Run
-    ) -> list[Item]:
+        run.report.caches.append(("messages", len(match.found) - len(new), len(new)))
+        texts = [bytes(match.split.messages[index]) for index in new]
         decoded: list[_Decoded]
         if isinstance(request.body, TypedChat):
-            decoded = [(*request.body.message(index), []) for index in indexes]
+            decoded = [(*request.body.message(index), []) for index in new]
         else:
-            text, spans = memoryview(match.split.text), match.split.spans
-            decoded = self._decode(request.api, body, [text[slice(*spans[at])] for at in indexes])
+            decoded = self._decode(request.api, body, texts)
         values = [value for value, _, _ in decoded]
         parts = list(map(parts_in, values))
         check_part_count(sum(parts), self._limits)
-        if len(match.split.text) > self._limits.max_json_values:
+        if sum(map(len, match.split.messages)) > self._limits.max_json_values:
             check_arguments(arguments_in({"input": values}), self._limits)
         items, messages = [], self._schemas[request.message_schema].validate(values)
-        for index, one, message, part_count in zip(indexes, decoded, messages, parts, strict=True):
-            key, (value, attachments, files) = match.keys[index], one
+        for text, one, message, count in zip(texts, decoded, messages, parts, strict=True):
+            value, attachments, files = one
             request.attachments.update(attachments)
             may_wait = not message.is_plain and needs_fetching({"input": [value]}, run.media)
-            file_bytes = sum(len(file.data) for file in files)
-            weight = message.weight + _ITEM_BYTES
-            weight += file_bytes or sum(map(len, attachments.values()))
-            size = key[0] + file_bytes
-            items.append(Item(key, message, weight, part_count, may_wait, attachments, files, size))
-        return items
-
-    def _decode(self, api: Api, body: ShortBody, texts: list[memoryview]) -> list[_Decoded]:
-        decoded: list[_Decoded] = []
-        for value, text in zip(read_list(texts, self._limits), texts, strict=True):
-            attachments = (
-                as_attachments(api, value, files) if (files := body.files_in(text)) else {}
+            file_bytes = sum(len(file.data) for file in files) or sum(
+                map(len, attachments.values())
             )
+            size = len(text) + file_bytes
+            weight = size + message.weight + _ITEM_BYTES
+            items.append(
+                Item(text, Raw(text), message, count, may_wait, attachments, files, size, weight)
+            )
+        made = iter(items)
+        return [item or next(made) for item in match.found]
+
+    def _decode(self, api: Api, body: ShortBody, texts: list[bytes]) -> list[_Decoded]:
+        decoded: list[_Decoded] = []
+        for value, text in zip(self._read_messages(texts), texts, strict=True):
+            files = body.files_in(text)
+            attachments = as_attachments(api, value, files) if files else {}
             if files and not attachments:  # vLLM would read some of that base64 as text.
-                (value,) = read_list([body.as_sent(text)], self._limits)
+                (value,) = self._read_messages([body.as_sent(text)])
             decoded.append((value, attachments, files))
         return decoded
+
+    def _read_messages(self, texts: list[bytes]) -> list[Json]:
+        """Reads them inside a body, so that the limit on nesting counts as it would there."""
+        values = read_object(b'{"messages":[%s]}' % b",".join(texts), "body", self._limits)
+        if not all(type(value) is dict for value in values["messages"]):
+            raise StepAside("json")
+        return values["messages"]
 
 
 def _is_about_the_message_count(error: Exception) -> bool:

@@ -8,14 +8,16 @@ from tokenside.v1 import request_pb2 as pb
 from ...core.errors import RequestError
 from ...core.json_text import read_object
 from ...core.limits import check_arguments, check_message_count, check_part_count, check_value_count
-from ...core.requests import Json, TypedChat
+from ...core.requests import Json
 from ...core.settings import Limits
 
 _ATTACHMENT_NUMBERS = count()
 _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
 
 
-class Chat(TypedChat):
+class TypedChat:
+    """A chat that came in typed fields. Calling it builds the whole body anew."""
+
     def __init__(self, chat: pb.Chat, attachments: dict[str, bytes], limits: Limits) -> None:
         """Building the whole body fills `attachments` with the files that came as bytes."""
         self._chat, self._attachments, self._limits = chat, attachments, limits
@@ -35,10 +37,12 @@ class Chat(TypedChat):
         return self.settings() | {"messages": messages}
 
     def message_bytes(self) -> list[bytes]:
+        """Equal bytes mean equal messages."""
         check_message_count(len(self._chat.messages), self._limits)
         return [message.SerializeToString() for message in self._chat.messages]
 
     def message(self, index: int) -> tuple[Json, dict[str, bytes]]:
+        """One message, and its attached files under URLs that no other message gets."""
         message, attachments = self._chat.messages[index], dict[str, bytes]()
         check_part_count(len(message.parts) + len(message.tool_calls), self._limits)
         return _message(message, f"messages[{index}]", attachments), attachments

@@ -1,47 +1,20 @@
-"""`Tokenize` and `Detokenize`, which have no template."""
-
-from typing import TYPE_CHECKING
+"""The `Detokenize` method: from token IDs to their text, whole or token by token."""
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
-from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest, TokenizeCompletionRequest
+from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest
 
 from ...core.errors import Reason, RequestError
-from ...core.packed_ids import pack
 from ..upstream.stock.refusals import blaming_the_request
 from ..upstream.stock.serving import check_model_name
-from ..upstream.stock.tokenize_limit import within_limit
-from .memory.conversation_cache import ConversationCache
-from .run import Run
-from .tokenize import Tokenizer
-
-if TYPE_CHECKING:
-    from .fast.tokenizer import FastTokenizer
 
 _MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 
-class TextCodec:
-    def __init__(
-        self, stock: ServingRender, fast: "FastTokenizer | None", conversations: ConversationCache
-    ) -> None:
-        renderer = stock.online_renderer.renderer
-        self._stock, self._config, self._conversations = stock, stock.model_config, conversations
-        self._tokenizer, self._stage = renderer.tokenizer, Tokenizer(renderer, fast)
-        self._max_tokens = stock.tokenize_limit
-        self._max_id = max(self._tokenizer.max_token_id, self._config.get_vocab_size() - 1)
-
-    async def tokenize(self, model: str, text: str, add_special_tokens: bool, run: Run) -> bytes:
-        request = TokenizeCompletionRequest(
-            model=model, prompt=text, add_special_tokens=add_special_tokens
-        )
-        await check_model_name(self._stock, request)
-        params = within_limit(request.build_tok_params(self._config), self._max_tokens)
-        cached = self._conversations.by_prefix("text", text)
-        run.media.begin_render({}, None)
-        with blaming_the_request():
-            ids = self._stage.tokenize({"prompt": text}, params, cached, run)["prompt_token_ids"]
-        run.report.tokens = len(ids)
-        return pack(ids)
+class Detokenizer:
+    def __init__(self, stock: ServingRender) -> None:
+        self._stock, self._max_tokens = stock, stock.tokenize_limit
+        self._tokenizer = stock.online_renderer.renderer.tokenizer
+        self._max_id = max(self._tokenizer.max_token_id, stock.model_config.get_vocab_size() - 1)
 
     async def check_ids(self, model: str, ids: list[int]) -> None:
         await check_model_name(self._stock, DetokenizeRequest(model=model, tokens=[]))
