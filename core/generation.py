@@ -61,10 +61,3 @@ class GenerationRequest:
     priority: int = 0
     chunking: Chunking = Chunking()
     whole: bool = False
-
-
-@dataclass(slots=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int = 0
-    cached_tokens: int = 0

@@ -14,7 +14,6 @@ from .limits import (
     check_arguments,
     check_counts,
     check_json_values,
-    check_message_count,
     may_have_too_many_values,
 )
 from .requests import Json
@@ -24,28 +23,12 @@ SURROGATE_MESSAGE = (
     "The request holds half of a surrogate pair (an escape from \\ud800 to \\udfff on its own), "
     "which is not text. Cut strings between characters, not between UTF-16 units."
 )
-_COUNT_FIRST_BYTES, _MOST_TO_COUNT = 3 << 20, 2_000_000
-
-
-class _Skipped(msgspec.Struct, gc=False):
-    pass
-
-
-class _Outline(msgspec.Struct):
-    messages: list[_Skipped] = []
-
-
 # Not orjson, which turns integers above 64 bits into floats.
 _decode = msgspec.json.Decoder().decode
-_decode_outline = msgspec.json.Decoder(_Outline).decode
 
 
 def read_body(text: bytes, limits: Limits) -> Json:
     """A request's body, within the limits."""
-    if len(text) > _COUNT_FIRST_BYTES and limits.max_messages < text.count(b"{") < _MOST_TO_COUNT:
-        # Counting messages without building them refuses a body of millions in milliseconds.
-        with suppress(ValueError, RecursionError):  # The full parse below names the fault.
-            check_message_count(len(_decode_outline(text).messages), limits)
     body = check_counts(read_object(text, "body", limits), limits)
     if len(text) > limits.max_json_values:
         check_arguments(arguments_in(body), limits)

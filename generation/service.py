@@ -4,7 +4,6 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -13,7 +12,6 @@ from prometheus_client import Counter, Gauge, Histogram
 from tokenside.v1 import generation_pb2 as pb
 
 from ..core.errors import Reason, RequestError
-from ..core.generation import Usage
 from ..core.json_text import write
 from ..core.settings import GenerationSettings, ServerSettings
 from ..serving.calls import SECONDS_BUCKETS, Call
@@ -153,7 +151,7 @@ class Generation:
 
 
 def _complete(last_reply: pb.GenerateResponse, answer: "Answer", call: Call) -> None:
-    last_reply.usage.CopyFrom(pb.Usage(**asdict(answer.usage)))
+    last_reply.usage.CopyFrom(answer.usage)
     last_reply.time_to_first_token_seconds = answer.first_token_at - call.start
     if answer.kv_transfer_params:
         last_reply.kv_transfer_params_json = write(answer.kv_transfer_params).decode()
@@ -162,11 +160,11 @@ def _complete(last_reply: pb.GenerateResponse, answer: "Answer", call: Call) -> 
     _count(call, answer.usage, answer.first_token_at)
 
 
-def _count(call: Call, usage: Usage, first_token_at: float) -> None:
+def _count(call: Call, usage: pb.Usage, first_token_at: float) -> None:
     _FIRST_TOKEN.observe(max(first_token_at - call.start, 0))
-    for kind, count in (counts := asdict(usage)).items():
-        _TOKENS.labels(kind.removesuffix("_tokens")).inc(count)
-    call.facts.update(counts)
+    for kind in ("prompt", "completion", "cached"):
+        count = call.facts[f"{kind}_tokens"] = getattr(usage, f"{kind}_tokens")
+        _TOKENS.labels(kind).inc(count)
 
 
 async def serve(listeners: ServerSettings, settings: GenerationSettings) -> None:

@@ -33,17 +33,11 @@ class Tls:
             names = ", ".join(dict.fromkeys(self._names))
             raise FatalError(f"cannot load the TLS files ({names}): {error}") from None
         self.for_http = self._context
-        first, is_mutual = self._configuration, bool(self._authorities)
+        self.for_grpc = grpc.dynamic_ssl_server_credentials(
+            self._configuration, lambda: self._configuration, bool(self._authorities)
+        )
         if settings.enable_ssl_refresh:
             self.for_http.sni_callback = self._use_newest_context
-            self.for_grpc = grpc.dynamic_ssl_server_credentials(
-                first, lambda: self._configuration, is_mutual
-            )
-        else:
-            key, certificate, *authorities = self._contents
-            self.for_grpc = grpc.ssl_server_credentials(
-                [(key, certificate)], authorities[0] if is_mutual else None, is_mutual
-            )
 
     async def follow_files(self) -> None:
         """New connections get the new certificates. Until those load, the old ones serve."""

@@ -9,10 +9,10 @@ from vllm.outputs import RequestOutput
 from vllm.tracing import extract_trace_headers
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tokenside.v1.generation_pb2 import Choice
+from tokenside.v1.generation_pb2 import Choice, Usage
 
 from ...core.errors import Reason, RequestError
-from ...core.generation import GenerationRequest, Usage
+from ...core.generation import GenerationRequest
 from ...core.requests import Json
 from ..loading.adapters import adapter_for
 from ..upstream.stock.refusals import blaming_the_request
@@ -33,7 +33,7 @@ class Answer:
         self._trace = extract_trace_headers(headers) or None
         self._engine: AsyncLLM | None = None
         self._aborted = False
-        self.usage = Usage(len(request.token_ids))
+        self.usage = Usage(prompt_tokens=len(request.token_ids))
         self.first_token_at = 0.0
         self.kv_transfer_params: Json | None = None
         self.ec_transfer_params: Json | None = None

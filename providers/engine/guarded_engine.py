@@ -11,8 +11,10 @@ from vllm.outputs import RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from tokenside.v1.generation_pb2 import Usage
+
 from ...core.errors import RequestError
-from ...core.generation import Chunking, Usage
+from ...core.generation import Chunking
 from ...core.requests import Json
 from .bounds import check_bounds
 from .outputs import as_refusal, outputs_of
@@ -34,7 +36,7 @@ class GuardedEngine:
         self._engine, self._chunking, self._reserve_choices = engine, chunking, reserve_choices
         self._unfinished: set[str] = set()
         self._choices = 0
-        self.usage = Usage(0)
+        self.usage = Usage()
         self.first_token_at = 0.0
         self.failure: RequestError | None = None
         """vLLM's classes catch it, and would answer with a 500 of their own."""

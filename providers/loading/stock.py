@@ -13,7 +13,7 @@ from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
 from ..upstream.stock.serving import Serving, chat_options, default_template_options, hash_media_as
-from ..upstream.stock.tokenize_limit import tokenize_limit
+from ..upstream.stock.token_routes import tokenize_limit
 from .adapters import declared_adapters
 from .optional import if_possible
 

@@ -8,7 +8,7 @@ from typing import Any
 from ...core.errors import RequestError
 from ...core.limits import check_reply_size, most_tokens_of_a_count
 from ...core.requests import HASH_ALGORITHMS, BlockHashing, RenderRequest
-from ...core.results import Digests, Rendered
+from ...core.results import Digests, ModelInfo, Rendered
 from ...core.settings import Limits
 from ...core.supervision import HEAVY
 from ..loading.adapters import adapter_for, as_request
@@ -25,14 +25,9 @@ _FIELD = "options.block_hashes"
 
 class BlockHasher:
     def __init__(
-        self,
-        by_flags: BlockHashing,
-        context: int,
-        adapters: Mapping[str, Any],
-        limits: Limits,
-        fast: KnownBlocks | None,
+        self, info: ModelInfo, adapters: Mapping[str, Any], limits: Limits, fast: KnownBlocks | None
     ) -> None:
-        self._by_flags, self._most_tokens = by_flags, most_tokens_of_a_count(context)
+        self._by_flags, self._most_tokens = info.hashing, most_tokens_of_a_count(info.max_model_len)
         self._adapters, self._limits, self._fast = adapters, limits, fast
         self._hash_blocks = if_possible("block hashes", _import_hasher)
 

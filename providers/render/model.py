@@ -26,7 +26,6 @@ from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, unavailable
 from ..media.urls import has_uuids
-from ..upstream.stock.tokenize_limit import tokenize_limit
 from .block_hashes import BlockHasher
 from .decoding import Decoder
 from .detokenize import Detokenizer
@@ -72,9 +71,8 @@ class Model:
             renderer = _load_for_one_thread(config, flags, hash_model)
         else:
             renderer = stock.load_renderer(config, hash_model)
-        self._tokenize_limit = tokenize_limit(flags, config.model_config.max_model_len)
-        self._guard(renderer, count_limit=None)
         self.stock = stock.build_serving(flags, renderer)
+        self._guard(renderer, count_limit=None)
         if settings.models:
             process_state.give_own_parser(self.stock.online_renderer)
         self.info = describe(self.stock, hash_model)
@@ -96,6 +94,9 @@ class Model:
         cache = cache or ConversationCache(settings.cache_bytes("conversations"))
         self.fast = FastPaths(self.stock, settings, cache)
         self.reader = Reader(self.stock, settings, cache, self.fast.reader)
+        adapters, limits = self.stock.models.lora_requests, settings.limits
+        self._hasher = BlockHasher(self.info, adapters, limits, self.fast.blocks)
+        self._options = OptionalFields(renderer.tokenizer, limits)
         self.pipeline = self._pipeline(self.stock)
         self._counting_pipelines: dict[float, Pipeline] = {}
         self.set_paths_off(with_dependents(self.fast.off))
@@ -141,17 +142,11 @@ class Model:
 
             return Stages(serving, self._named_media, self.fast)
 
-        limits, context = self.settings.limits, self.info.max_model_len
-        adapters, tokenizer = (
-            serving.models.lora_requests,
-            serving.online_renderer.renderer.tokenizer,
-        )
-        hasher = BlockHasher(self.info.hashing, context, adapters, limits, self.fast.blocks)
-        options = OptionalFields(tokenizer, limits)
-        return Pipeline(serving, self.reader, self.fast.build("inline", stages), hasher, options)
+        inline = self.fast.build("inline", stages)
+        return Pipeline(serving, self.reader, inline, self._hasher, self._options)
 
     def _guard(self, renderer: BaseRenderer, count_limit: float | None) -> None:
-        arguments = renderer, self.settings.limits, self._tokenize_limit, count_limit
+        arguments = renderer, self.settings.limits, self.stock.tokenize_limit, count_limit
         if_possible("the guard of the slow tokenizer", partial(guard_tokenizer, *arguments))
 
     def set_paths_off(self, paths_off: dict[str, str]) -> None:

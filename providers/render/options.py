@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from pydantic import BaseModel
+from vllm.sampling_params import SamplingParams
+
 from ...core.errors import RequestError
 from ...core.limits import check_reply_size, check_value_count
 from ...core.packed_ids import PackedIds
@@ -12,7 +15,15 @@ from ..media.connector import RequestMedia
 from ..upstream.stock.refusals import blaming_the_request
 from .parsed import Parsed
 from .run import Run
-from .sampling import set_by_client
+
+_SAME_NAME = frozenset(SamplingParams.__struct_fields__)
+_RENAMED = {
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "stop_sequences": "stop",
+    "response_format": "structured_outputs",
+    "vllm_xargs": "extra_args",
+}
 
 
 class OptionalFields:
@@ -31,7 +42,7 @@ class OptionalFields:
             if request.want_text:
                 result.text = self._text(result)
             if request.want_generation:
-                result.set_by_client = set_by_client(settings)
+                result.set_by_client = _set_by_client(settings)
             if result.features and parsed.payload == "metadata":
                 result.features["kwargs_data"] = None  # See `mm_payload_for`.
             if result.features and parsed.payload in ("source", "tensors"):
@@ -62,3 +73,14 @@ def _add_sources(result: Rendered, settings: Any, media: RequestMedia) -> None:
     result.sources = media.image_files
     result.mm_processor_kwargs = vars(settings).get("mm_processor_kwargs")
     result.media_io_kwargs = vars(settings).get("media_io_kwargs")
+
+
+def _set_by_client(request: BaseModel) -> list[str]:
+    """Keys of `SamplingParams`. What a parser set for the client's tools counts as the client's."""
+    values = vars(request)
+    keys = {
+        _RENAMED.get(key, key) for key in request.model_fields_set if values.get(key) is not None
+    }
+    if values.get("max_tokens") is not None:
+        keys.add("max_tokens")  # A completion's default of 16 belongs to its API, not to a server.
+    return sorted(keys & _SAME_NAME)

@@ -3,24 +3,19 @@
 vLLM does the first before it renders and the second after, so this stage surrounds the others.
 """
 
-from typing import Protocol
-
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from ...core.requests import Json, RenderRequest
+from ...core.requests import RenderRequest
 from ...core.results import Rendered
-from ..upstream.calls.paused_call import PausedCall, PromptSpec, pausing
+from ..upstream.calls.paused_call import PausedCall, pausing
+from ..upstream.calls.validated_settings import ValidatedCall
 from ..upstream.stock.serving import render_whole
 from ..upstream.stock.token_routes import TokensCall, tokenize_whole
 from .fast.build import DirectReply
 from .parsed import Parsed
 from .run import Run
 
-
-class Call(Protocol):
-    async def until_prompt_is_needed(self) -> PromptSpec | None: ...
-
-    async def finish(self, engine_inputs: list[Json]) -> list[Rendered]: ...
+Call = PausedCall[list[Rendered]] | ValidatedCall
 
 
 class Replier:
@@ -30,7 +25,7 @@ class Replier:
     def begin(self, request: RenderRequest, parsed: Parsed, run: Run) -> Call:
         if parsed.validated:
             run.used("reply")
-            return parsed.validated.call_for(request, parsed.messages)
+            return ValidatedCall(parsed.validated, request, parsed.messages)
         if request.only_tokens:
             return TokensCall(tokenize_whole(self._serving, parsed.body))
         if self._fast and "reply" in run.paths and request.api in ("chat", "completion"):

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections import OrderedDict
 from functools import partial
 from time import monotonic
+
+from cachetools import LRUCache
 
 from ...core.errors import FatalError, Reason, RequestError
 from ...core.settings import QueueSettings
@@ -40,7 +41,7 @@ class Pool:
         self.backlog = Backlog(settings, size)
         self.workers = list[WorkerLink]()
         self._news: Follow | None = None
-        self._slots = OrderedDict[int, int]()
+        self._slots = LRUCache[int, int](_CONVERSATIONS)
         """For each conversation's key, the slot of the worker that had its last request."""
         self._failed_starts = self._failed_renewals = 0
         self._closed = False
@@ -151,12 +152,10 @@ class Pool:
 
         A worker with downloads under way comes last, since the job would hold them up.
         """
-        slot = self._slots.pop(job.conversation, None)
+        slot = self._slots.get(job.conversation)
         worker = max(free, key=lambda one: (one.slot == slot, not one.jobs, one.since))
         if job.conversation:
             self._slots[job.conversation] = worker.slot
-            if len(self._slots) > _CONVERSATIONS:
-                self._slots.popitem(last=False)
         return worker
 
     def _received(self, worker: WorkerLink, head: ToFront, body: Body) -> None:

@@ -27,7 +27,7 @@ class _Segment(msgspec.Struct, gc=False):
 class _Text(NamedTuple):
     """The text of one segment."""
 
-    pieces: list[str]
+    pieces: tuple[str, ...]
     first_offset: int
     last_offset: int
     """Where it ends in its last piece, or 0 if it takes all of that."""
@@ -61,11 +61,10 @@ class Segments:
             if (offset := self._cuts.early_in(pieces[index])) >= 0 and (index or offset):
                 starts.append((index, offset))
         earlier = zip(_texts(last.pieces, last.starts[kept:]), last.segments[kept:], strict=False)
-        moved = {_sample(text): (text, segment) for text, segment in earlier} if last.pieces else {}
+        moved = dict(earlier)
         misses = 0
         for text in _texts(pieces, starts[kept:]):
-            known_text, segment = moved.get(_sample(text), (None, None))
-            if segment is None or known_text != text:
+            if (segment := moved.get(text) if moved else None) is None:
                 segment = _tokenized(text, encode)
                 misses += 1
                 most_bytes -= len(segment.ids)
@@ -81,17 +80,13 @@ class Segments:
 
 def _texts(pieces: list[str], starts: list[Place]) -> list[_Text]:
     return [
-        _Text(pieces[first : end + bool(end_offset)], first_offset, end_offset)
+        _Text(tuple(pieces[first : end + bool(end_offset)]), first_offset, end_offset)
         for (first, first_offset), (end, end_offset) in pairwise([*starts, (len(pieces), 0)])
     ]
 
 
-def _sample(text: _Text) -> tuple[int, str]:
-    return len(text.pieces[0]), text.pieces[0][-64:]  # Hashing it all would cost more.
-
-
 def _tokenized(text: _Text, encode: Callable[[str], bytes]) -> _Segment:
-    parts = text.pieces.copy()
+    parts = list(text.pieces)
     if text.last_offset:
         parts[-1] = parts[-1][: text.last_offset]
     parts[0] = parts[0][text.first_offset :]

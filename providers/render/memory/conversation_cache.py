@@ -138,42 +138,18 @@ class ConversationCache:
         """The entry for a request that is one text, or one list of IDs, from `start` on."""
         if len(text) - start < _SAMPLE_EVERY:
             return NOT_CACHED
-        key = next(filter(self._by_key.__contains__, _likely_keys(scope, text, start)), None)
-        found = self._by_key.get(key)
-        goes_on = bool(key and found and 2 * key[1] > max(cast(list[int], found.keys), default=0))
+        keys = dict(_samples(scope, text, start))
+        shared = next((at for at in reversed(keys) if keys[at] in self._by_key), 0)
+        found = self._by_key.get(keys.get(shared))
+        goes_on = bool(found and 2 * shared > max(cast(list[int], found.keys), default=0))
         cached = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
-        self.index(cached, _prefix_keys(scope, text, start))
+        self.index(cached, keys)
         return cached
 
 
-def _prefix_keys(scope: Hashable, text: Sequence[Any], start: int) -> dict[Hashable, Hashable]:
-    """Samples of the text from `start` on, by their places."""
-    keys: dict[Hashable, Hashable] = {}
+def _samples(scope: Hashable, text: Sequence[Any], start: int) -> Iterator[tuple[int, Hashable]]:
+    """Keys for slices of the text, by their places. Their spacing grows, so megabytes take few."""
     at = 0
-    while (at := at + _spacing(at)) <= len(text) - start:
-        keys[at] = _sample(scope, text, start, at)
-    return keys
-
-
-def _likely_keys(
-    scope: Hashable, text: Sequence[Any], start: int
-) -> Iterator[tuple[Hashable, int, Hashable]]:
-    """Goes back from the text's end in growing steps, to find the longest known prefix soon."""
-    at = len(text) - start
-    step = _spacing(at)
-    while (at := at - at % _spacing(at)) > 0:
-        yield _sample(scope, text, start, at)
-        at -= min(step, at // 2)
-        step *= 2
-
-
-def _spacing(at: int) -> int:
-    """A power of two. It grows with the text, so that megabytes of images take few samples."""
-    return max(_SAMPLE_EVERY, (1 << at.bit_length()) // (2 * _SAMPLES_A_DOUBLING))
-
-
-def _sample(
-    scope: Hashable, text: Sequence[Any], start: int, at: int
-) -> tuple[Hashable, int, Hashable]:
-    sample: Any = text[start + at - _SAMPLE_LENGTH : start + at]
-    return scope, at, hash(tuple(sample)) if type(sample) is list else sample
+    while start + (at := at + max(_SAMPLE_EVERY, at // _SAMPLES_A_DOUBLING)) <= len(text):
+        sample: Any = text[start + at - _SAMPLE_LENGTH : start + at]
+        yield at, (scope, at, hash(tuple(sample)) if type(sample) is list else sample)

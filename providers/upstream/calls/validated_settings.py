@@ -112,50 +112,35 @@ class ValidatedSettings:
         self.reply: Any = None
         """vLLM's reply for the placeholder prompt, once it is needed."""
         self._reply_json: Json = {}
-        self._max_tokens = -1
-        self._sampling_json: Json | None = None
         self._reasoning_parser: Any = None
-
-    def call_for(self, asked: RenderRequest, messages: list[Message]) -> "ValidatedCall":
-        return ValidatedCall(self, asked, messages)
 
     def finish(self, asked: RenderRequest, engine_input: Json, messages: list[Message]) -> Rendered:
         ids = direct_reply.token_ids_of(engine_input)
         if asked.only_tokens:
             return Rendered(pack(ids), None, None)
-        self._check_sampling(len(ids))
+        sampling = self._sampling_for(len(ids), asked.want_generation)
         features = direct_reply.features(self._serving, engine_input, self._request.mm_payload)
         result = Rendered(pack(ids), features, None)
         if asked.want_generation:
-            result.generation = self._generation(asked, engine_input, messages)
+            result.generation = self._generation(asked, sampling, engine_input, messages)
         return result
 
-    def _check_sampling(self, prompt_length: int) -> None:
+    def _sampling_for(self, prompt_length: int, needs_reply: bool) -> Any:
         serving, request = self._serving, self._request
         max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
-        if max_tokens != self._max_tokens:
-            sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
-            if self.reply is None and sampling.extra_args:  # vLLM checks those in its reply.
-                self._build_reply(sampling)
-            direct_reply.hoist_transfer_params(sampling)
-            self._max_tokens, self._sampling, self._sampling_json = max_tokens, sampling, None
-
-    def _build_reply(self, sampling: Any) -> None:
-        self.reply = direct_reply.reply_without_tokens(
-            self._serving, self._request, "", _placeholder_prompt(), sampling
-        )
+        sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
+        if self.reply is None and (needs_reply or sampling.extra_args):  # The reply checks those.
+            prompt = _placeholder_prompt()
+            self.reply = direct_reply.reply_without_tokens(serving, request, "", prompt, sampling)
+        direct_reply.hoist_transfer_params(sampling)
+        return sampling
 
     def _generation(
-        self, asked: RenderRequest, engine_input: Json, messages: list[Message]
+        self, asked: RenderRequest, sampling: Any, engine_input: Json, messages: list[Message]
     ) -> Json:
-        if self.reply is None:
-            self._build_reply(self._sampling)
-        if not self._reply_json:
-            self._reply_json = settings_as_json(self.reply)
-        if self._sampling_json is None:
-            with_sampling = self.reply.model_copy(update={"sampling_params": self._sampling})
-            self._sampling_json = with_sampling.model_dump(include={"sampling_params"})
-        settings = self._reply_json | self._sampling_json
+        self._reply_json = self._reply_json or settings_as_json(self.reply)
+        with_sampling = self.reply.model_copy(update={"sampling_params": sampling})
+        settings = self._reply_json | with_sampling.model_dump(include={"sampling_params"})
         settings["token_offsets"] = engine_input.get("prompt_token_offsets")
         if isinstance(self._request, ResponsesRequest):
             return settings | {"request_id": self._own_id()}

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import compress, count, pairwise
-from operator import attrgetter
+from operator import attrgetter, not_
 from sys import getsizeof
-from types import SimpleNamespace
 from typing import Any
 
 from pydantic import TypeAdapter
 from vllm.entrypoints.anthropic.protocol import AnthropicMessage, AnthropicMessagesRequest
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.responses import utils as responses
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.utils.mistral import is_mistral_tokenizer, mt
@@ -28,10 +26,6 @@ _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _PLAIN_BYTES = 400
 _ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
-_CHAT_MESSAGES: Any = ChatCompletionRequest.model_fields["messages"].annotation
-_validate_chat = failing_fast(
-    TypeAdapter(_CHAT_MESSAGES, config=ChatCompletionRequest.model_config).validator
-)
 _validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator)
 
 
@@ -81,10 +75,11 @@ class ChatSchema:
     system_key: str | None = None
     """The body's field for a system prompt, in an API whose items each have an `as_chat`."""
 
-    def __init__(self, stock: ServingRender) -> None:
+    def __init__(self, stock: ServingRender, only_tokens: bool = False) -> None:
+        """`only_tokens` is for `/tokenize`, whose request model has fewer validators."""
+        self._only_tokens = only_tokens
         self._harmony = stock.online_renderer.use_harmony
         self._mistral = is_mistral_tokenizer(stock.online_renderer.renderer.tokenizer)
-        self._changes_plain_messages = self._mistral or self._harmony
 
     def validate(self, items: list[Json]) -> list[Message]:
         return self._chat_messages(items)
@@ -100,35 +95,25 @@ class ChatSchema:
         return self._chat_messages([{"role": "system", "content": text}])
 
     def _chat_messages(self, messages: list[Json]) -> list[Message]:
-        if self._changes_plain_messages:
-            return self._validated_by_vllm(messages)
-        return list(map(self._chat_message, messages))
+        changes_plain_ones = self._harmony or self._mistral
+        plain = [not changes_plain_ones and is_plain(one) for one in messages]
+        others = iter(self._validated_by_vllm([*compress(messages, map(not_, plain))]))
+        return [
+            Message(as_validated(message), True) if is_one else Message(next(others))
+            for message, is_one in zip(messages, plain, strict=True)
+        ]
 
-    def _chat_message(self, message: Json) -> Message:
-        if is_plain(message):
-            return Message(as_validated(message), True)
-        return self._validated_by_vllm([message])[0]
-
-    def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
-        """Runs only those validators that touch messages: the others take five times as long."""
-        ChatCompletionRequest._normalize_messages_before({"messages": messages})
-        request = SimpleNamespace(messages=_validate_chat(messages))
-        ChatCompletionRequest._materialize_tool_calls_after(request)
-        if self._mistral or self._harmony:
+    def _validated_by_vllm(self, messages: list[Json]) -> list[Any]:
+        if not messages:
+            return []
+        request = validator_for("chat", self._only_tokens)({"messages": messages})
+        if self._only_tokens and self._harmony:
+            request = request.to_chat_completion_request()
+        if self._harmony or (self._mistral and not self._only_tokens):
             mt.maybe_serialize_tool_calls(request)
-        if self._mistral:
+        if self._mistral and not self._only_tokens:
             mt.truncate_tool_call_ids(request)
-        return list(map(Message, request.messages))
-
-
-class _TokenizeSchema(ChatSchema):
-    """The request model of `/tokenize` lacks the validators of a chat request."""
-
-    def _validated_by_vllm(self, messages: list[Json]) -> list[Message]:
-        request = validator_for("chat", True)({"messages": messages})
-        if self._harmony:
-            mt.maybe_serialize_tool_calls(request := request.to_chat_completion_request())
-        return list(map(Message, request.messages))
+        return request.messages
 
 
 class _AnthropicSchema(ChatSchema):
@@ -205,7 +190,7 @@ def message_schemas(stock: ServingRender) -> dict[str, ChatSchema]:
     """By `RenderRequest.message_schema`."""
     return {
         "chat": ChatSchema(stock),
-        "tokenize": _TokenizeSchema(stock),
+        "tokenize": ChatSchema(stock, only_tokens=True),
         "messages": _AnthropicSchema(stock),
         "responses": ResponsesSchema(stock),
     }

@@ -34,19 +34,6 @@ class _Built(BaseException):
     """Carries mistral_common's request out past vLLM, which would log an `Exception`."""
 
 
-class Same:
-    """A key that only the same object matches. Holding it keeps its `id` from being used again."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __hash__(self) -> int:
-        return id(self._value)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Same and other._value is self._value
-
-
 class MistralCalls:
     def __init__(self, renderer: BaseRenderer) -> None:
         stock = renderer.tokenizer
@@ -93,15 +80,6 @@ class MistralCalls:
             encode = partial(kind.encode_assistant_message, instruct, message, early)
             return hooks.message(message, early, encode)
 
-        def encode_question(message: Any, tools: Any, last: bool, first: bool, **more: Any) -> Any:
-            encode = partial(
-                kind.encode_user_message, instruct, message, tools, last, first, **more
-            )
-            if not (tools and (last or first)):  # Those are dumped with it, which takes long.
-                return encode()
-            place = last, first, more["system_prompt"], Same(request)
-            return hooks.message(message, place, lambda: encode()[0]), [], []
-
         def merge(some: list[Any], role: Any, call_ids: list[str]) -> list[Any]:
             return hooks.neighbours(
                 some, call_ids, partial(merger._aggregate_role, some, role, call_ids)
@@ -114,7 +92,6 @@ class MistralCalls:
         instruct.tokenizer.encode = encode_text
         instruct.encode_tool_message = encode_result
         instruct.encode_assistant_message = encode_answer
-        instruct.encode_user_message = encode_question
         instruct.decode = lambda *_, **__: ""  # It decodes the whole prompt, for no reader.
         merger = stock._instruct_request_normalizer
         mistral._instruct_request_normalizer = _shallow_copy(merger)

@@ -1,5 +1,6 @@
 """vLLM's routes that want only a prompt's tokens: `/tokenize` and `/v1/messages/count_tokens`."""
 
+from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -13,16 +14,25 @@ from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, Tokeni
 from vllm.entrypoints.serve.tokenize.serving import ServingTokenization
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
-from vllm.renderers import TokenizeParams
+from vllm.renderers import TokenizeParams, params
 
 from ....core.packed_ids import pack
 from ....core.requests import Json
 from ....core.results import Rendered
 from ..calls.paused_call import PausedCall, PromptSpec
+from ..version import at_least
 from .refusals import unless_refused
 from .serving import check_model_name
-from .tokenize_limit import HAS_LIMIT, within_limit
 from .validators import failing_fast
+
+_HAS_LIMIT = at_least(0, 35)
+
+
+def tokenize_limit(flags: Namespace, max_model_len: int) -> int | None:
+    """`--max-tokenize-tokens`, which vLLM has since 0.35."""
+    if not _HAS_LIMIT:
+        return None
+    return params.resolve_max_tokenize_tokens(flags.max_tokenize_tokens, max_model_len)
 
 
 def tokenization(serving: ServingRender) -> ServingTokenization:
@@ -35,7 +45,7 @@ def tokenization(serving: ServingRender) -> ServingTokenization:
         chat_template_content_format=online.chat_template_content_format,
         default_chat_template_kwargs=online.default_chat_template_kwargs,
         trust_request_chat_template=online.trust_request_chat_template,
-        **({"max_tokenize_tokens": serving.tokenize_limit or 0} if HAS_LIMIT else {}),
+        **({"max_tokenize_tokens": serving.tokenize_limit or 0} if _HAS_LIMIT else {}),
     )
 
 
@@ -79,14 +89,15 @@ async def as_chat_request(serving: ServingRender, body: Any) -> Any:
 
 async def render_for_tokens(serving: ServingRender, chat: Any, body: Any) -> tuple[Any, list[Json]]:
     await check_model_name(serving, chat)
-    options = {"tok_params": token_limits(serving, chat, body)} if HAS_LIMIT else {}
+    options = {"tok_params": token_limits(serving, chat, body)} if _HAS_LIMIT else {}
     online = serving.online_renderer
     return unless_refused(await online.render_chat(chat, skip_mm_cache=True, **options))
 
 
 def token_limits(serving: ServingRender, chat: Any, body: Any) -> TokenizeParams:
     asker = body if isinstance(body, TokenizeChatRequest) else chat
-    return within_limit(asker.build_tok_params(serving.model_config), serving.tokenize_limit)
+    limits, most = asker.build_tok_params(serving.model_config), serving.tokenize_limit
+    return params.apply_max_tokenize_tokens(limits, most) if most else limits
 
 
 def without_limit(spec: PromptSpec) -> PromptSpec:

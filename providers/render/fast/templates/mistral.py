@@ -12,7 +12,7 @@ from .....core.weigh import weigh
 from ....upstream.calls.paused_call import PromptSpec
 from ....upstream.conversations.conversation import Conversation
 from ....upstream.conversations.messages import Message
-from ....upstream.encoders.mistral import MistralCalls, Same
+from ....upstream.encoders.mistral import MistralCalls
 from ...long_text import PromptEncoder, context_of
 from ...memory.memo import Memo
 from ...memory.plain_data import exact_bytes
@@ -37,13 +37,13 @@ class MistralTemplate:
 
         def build_request(_: object) -> tuple[Any, int]:
             made = calls.request(params, last.fresh())
-            return made, weigh(made)
+            return (made, params), weigh(made)  # While `params` is held, no other gets its ID.
 
         # vLLM reads only the last message's role, unless that is an answer to be continued.
         last = parsed.messages[-1]
         role = last.value.get("role") if type(last.value) is dict else None
-        key = "request", Same(params), role if role in ("user", "tool") else last
-        request = memo.one(key, build_request)
+        key = "request", id(params), role if role in ("user", "tool") else last
+        request, _params = memo.one(key, build_request)
         texts = PromptEncoder(
             calls.tokenize, context_of(spec.tokenize_params), run.media, run.count_limit
         )
