@@ -40,6 +40,13 @@ test-families: $(READY) ## Repeat the comparisons with stock vLLM on more model 
 test-exact: $(READY) ## Run only the comparisons of text and images with stock vLLM
 	$(BIN)/pytest -n 2 tests/test_exact_*.py tests/test_versions.py $(ARGS)
 
+test-encoders: ## The same on one model for each kind of encoder, as CI does on the older vLLMs
+	$(MAKE) test-exact ARGS='-m "not same_encoder" $(ARGS)'
+
+PROPERTY_TESTS = $(shell grep -l 'examples(' tests/test_*.py)
+test-long: $(READY) ## Run the property tests and the fuzzers with ten times the examples
+	EXAMPLES_TIMES=10 $(BIN)/pytest -n 2 $(PROPERTY_TESTS) $(ARGS)
+
 test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CPU
 	$(BIN)/pytest -n 2 -m engine $(ARGS)
 
@@ -92,4 +99,4 @@ lock: | $(UV) ## Pin one vLLM version's dependencies again after a change to pyp
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-engine bench load bench-engine bench-reuse soak scale lint check proto lock
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock

@@ -7,7 +7,7 @@ from tokenside.client import CallError, batch_item
 
 from .support.bodies import chat, look, picture, prose
 from .support.misses import agent
-from .support.pair import NO_VIDEO, ROUTES, SETUPS, on
+from .support.pair import NO_VIDEO, ROUTES, SETUPS, Repeat, on
 from .support.processes import Sidecar
 from .support.stock import Stock
 
@@ -65,7 +65,7 @@ def test_a_count_is_exact_past_the_context(pair):
                 short.client.chat(long, **options)
 
 
-@on("qwen2.5-vl", "mistral", "gpt-oss", "no-fast-paths")
+@on("qwen2.5-vl", Repeat("mistral"), "gpt-oss", Repeat("no-fast-paths"))
 def test_a_count_of_megabytes(pair):
     text = prose() + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 12_000 + prose()
     flags = *SETUPS[pair.name][1], "--max-model-len", "4000000", *NO_VIDEO

@@ -70,6 +70,7 @@ def test_options_that_cannot_be_met(pair, how, words):
         pair.client.chat(chat("Hi"), block_hashes={"block_size": 16} | how)
 
 
+@pytest.mark.families
 def test_the_engines_flags_set_the_hashes_and_a_calls_options_go_above_them(tmp_path):
     draft = {"method": "eagle", "model": folders.SMOLLM, "num_speculative_tokens": 2}
     files = {

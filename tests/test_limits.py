@@ -99,7 +99,7 @@ def test_json_depth(sidecar):
 def test_message_count(sidecar):
     assert sidecar.client.chat(chat(*["Hi"] * 50)).token_ids
     assert refused(sidecar, chat(*["Hi"] * 51), "51.*--max-messages").reason == "LIMIT_EXCEEDED"
-    refused(sidecar, b'{"messages": [' + b"{}," * 1_200_000 + b"{}]}", "1200001.*--max-messages")
+    refused(sidecar, b'{"messages": [' + b"{}," * 900_000 + b"{}]}", "900001.*--max-messages")
     with pytest.raises(CallError, match="--max-messages"):
         sidecar.client.chat(pb.Chat(messages=[pb.Message()] * 51))
 

@@ -110,7 +110,7 @@ def _awkward(path):
         AddedToken("<|left|>", normalized=False, special=True, lstrip=True),
         AddedToken("<|right|>", normalized=False, special=True, rstrip=True),
     ]
-    tokenizer = llama(template("llama3_1"), added, SMALL)
+    tokenizer = llama(template("llama3_1"), added)
     _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), tokenizer)
     config = json.loads((path / "tokenizer_config.json").read_text())
     config["extra_special_tokens"] = ["<|only_in_config|>"]

@@ -106,13 +106,29 @@ SETUPS = {
     "no-fast-paths": (folders.SMOLVLM, (), ("--no-fast-paths",)),
     "planted": (folders.SMOLVLM, (*HERMES, *ONE_TILE), ()),
 }
-TEXT_MODELS = ("smollm2", "smolvlm", "qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")
+
+
+class Repeat(str):
+    """A setup's name, in a test that leaves that setup to `make test-families`."""
+
+
+TEXT_MODELS = (
+    "smollm2",
+    Repeat("smolvlm"),
+    "qwen2.5",
+    "qwen3",
+    "qwen2.5-vl",
+    "llama3.1",
+    "mistral",
+)
 _NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "internvl-hf")
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
 _OLDER = ("qwen2-vl", "llava", "llava-next", "gemma3", "pixtral")
 _MORE_TEXT_MODELS = ("qwen3.6", "glm5", "llama3.1", "deepseek-v4", "gpt-oss", "awkward")
 _MORE_FAMILIES = (*_MORE_TEXT_MODELS, "qwen3-vl", "uuids-on-stock", "kimi", *_OLDER, *_NEWER)
 """`make test` leaves these to `make test-families`."""
+_ONE_OF_EACH_KIND = ("qwen3", "qwen2.5-vl", "mistral", "deepseek-v4", "gpt-oss", "omni")
+"""`make test-encoders` runs only these: one for each encoder, and for each kind of media."""
 _CODES = {400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 422: "FAILED_PRECONDITION"}
 ROUTES = {
     "chat": "/v1/chat/completions/render",
@@ -125,12 +141,16 @@ _ID = {"x-request-id": "compare"}
 
 def on(*names):
     """Runs a test once for each of these setups, which it gets as `pair`."""
-    params = [pytest.param(name, marks=_marks(name)) for name in names]
+    params = [pytest.param(str(name), marks=list(_marks(name))) for name in names]
     return pytest.mark.parametrize("pair", params, indirect=True)
 
 
 def _marks(name):
-    return [pytest.mark.xdist_group(name), *[pytest.mark.families] * (name in _MORE_FAMILIES)]
+    yield pytest.mark.xdist_group(str(name))
+    if name in _MORE_FAMILIES or isinstance(name, Repeat):
+        yield pytest.mark.families
+    if name not in _ONE_OF_EACH_KIND:
+        yield pytest.mark.same_encoder
 
 
 class Pair:

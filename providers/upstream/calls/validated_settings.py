@@ -114,6 +114,9 @@ class ValidatedSettings:
         self._reply_json: Json = {}
         self._reasoning_parser: Any = None
 
+    def call_for(self, asked: RenderRequest, messages: list[Message]) -> "ValidatedCall":
+        return ValidatedCall(self, asked, messages)
+
     def finish(self, asked: RenderRequest, engine_input: Json, messages: list[Message]) -> Rendered:
         ids = direct_reply.token_ids_of(engine_input)
         if asked.only_tokens:
