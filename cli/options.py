@@ -18,7 +18,7 @@ def bounded(
 ) -> Callable[[str], float]:
     def number(text: str) -> float:
         if not least <= (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"{text} is not at least {least:g}")
+            raise argparse.ArgumentTypeError(f"{text} is not a finite number of at least {least:g}")
         if value > most:
             raise argparse.ArgumentTypeError(f"{text} is over {most}")
         return value
@@ -67,7 +67,10 @@ class Flags:
             if (text := os.environ.get(variable)) and flag != "--port":
                 is_list = how.get("action") in ("append", "extend")
                 self.fill(
-                    args, flag, text.replace(",", " ").split() if is_list else [text], variable
+                    args,
+                    flag,
+                    (text.replace(",", " ").split() or [""]) if is_list else [text],
+                    variable,
                 )
 
     def fill(self, args: argparse.Namespace, flag: str, values: list[str], source: str) -> None:
@@ -78,6 +81,8 @@ class Flags:
         try:
             if self.declared[flag].get("action") == "store_true":
                 vars(args)[_name_of(flag)] = _TRUTHS[values[0].lower()]
+            elif "--" in values:  # argparse would drop it, and leave a server with no key.
+                raise KeyError
             else:
                 self.parser.parse_args([f"{flag}={value}" for value in values], args)
         except (KeyError, argparse.ArgumentError):

@@ -46,7 +46,7 @@ def check_part_count(count: int, limits: Limits) -> None:
 
 
 def most_tokens_of_a_count(context: int) -> int:
-    """A count may pass the context. This bounds its images and its block hashes."""
+    """A prompt that is only counted may exceed the context. This bounds its images and hashes."""
     return max(8 * context, 1 << 20)
 
 
@@ -86,7 +86,7 @@ def check_json_values(texts: Iterable[bytes], limits: Limits) -> None:
 
 
 def check_arguments(arguments: Iterable[str], limits: Limits) -> None:
-    """vLLM parses those of earlier tool calls."""
+    """Limits the JSON in tool calls' arguments, which vLLM parses too."""
     check_json_values((text.encode(errors="replace") for text in arguments), limits)
 
 

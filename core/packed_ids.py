@@ -42,7 +42,3 @@ def pack(token_ids: Sequence[int]) -> bytes:
         return array("I", token_ids).tobytes()
     except OverflowError:
         raise RequestError("prompt has a token ID that does not fit 32 bits.", "prompt") from None
-
-
-def as_list(token_ids: Sequence[int]) -> list[int]:
-    return token_ids if isinstance(token_ids, list) else list(token_ids[:])

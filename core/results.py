@@ -83,7 +83,7 @@ class Report(msgspec.Struct, array_like=True, gc=False):
     caches: list[tuple[str, int, int]] = []
     """Each cache's name, hits and misses."""
     model: str = ""
-    """The model's first name, or empty if the request named none that is served."""
+    """The model's first served name, or empty if the request named none that is served."""
     others: "list[Report]" = []
     """The reports for a batch's further models."""
 

@@ -1,4 +1,4 @@
-"""The one list of the calls that Tokenside answers from a request's body."""
+"""The routes and gRPC methods. A server adds only its probes and what describes its models."""
 
 from typing import Literal, NamedTuple
 

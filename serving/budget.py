@@ -24,7 +24,7 @@ class Budget:
 
 
 class Holding:
-    """One call's part. A large one that is alone may pass the limit, or it would never fit."""
+    """The bytes that one call holds. A lone large call may exceed the budget, or it never fits."""
 
     __slots__ = ("_budget", "size")
 

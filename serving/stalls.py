@@ -45,7 +45,7 @@ class Stalls:
         self._open: set[Transfer] = set()
         self._tick = 0
         self._usual_bytes = self._first_bytes = _resident_bytes()
-        """The process's size beside the budget, when it was last trimmed or has been less since."""
+        """The lowest resident size since the last trim, not counting the budget's bytes."""
 
     def begin(
         self,

@@ -89,7 +89,7 @@ def test_render_loads_a_model_and_prints_json(pair, tmp_path):
         (["reuse", "--server", "unix:none"], "give one file, not 0"),
         (["serve"], "MODEL is missing"),
         (["serve", "model", "--grpc", "9000"], "not HOST:PORT or unix:PATH"),
-        (["serve", "model", "--workers", "0"], "not at least 1"),
+        (["serve", "model", "--workers", "0"], "not a finite number of at least 1"),
         (["serve", "model", "--http", "127.0.0.1:0", "--port", "1"], "either --http"),
         (["serve", "model", "--ssl-certfile", "missing.pem"], "cannot load the TLS files"),
     ],
@@ -104,6 +104,11 @@ def test_a_mistake_gets_a_message(args, words):
 
 def test_a_bad_value_in_the_environment_is_named():
     assert "TOKENSIDE_WORKERS" in failed_start("model", env={"TOKENSIDE_WORKERS": "many"})
+
+
+@pytest.mark.parametrize("key", ["\n", ",", "--"])
+def test_a_key_that_would_vanish_stops_the_start(key):
+    assert "--api-key" in failed_start("model", env={"TOKENSIDE_API_KEY": key})
 
 
 def test_a_failed_start_names_the_step_and_the_model(tmp_path):

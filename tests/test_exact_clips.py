@@ -6,6 +6,7 @@ import pytest
 
 from tokenside.client import CallError
 from tokenside.core.fast_paths import ALL_PATHS
+from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat, picture, prose, text
 from .support.clips import clip, part, sound
@@ -34,8 +35,9 @@ def test_a_request_may_ask_for_a_clips_sound_too(pair, opening):
     for wanted in (False, True, False):
         options = {"mm_processor_kwargs": {"use_audio_in_video": wanted}}
         # The spans of a clip and of its sound overlap, which only stock vLLM's reply can check.
-        reply = pair.renders(body | options, typed=None, may_step_aside=ALL_PATHS)
-        assert ("audio" in reply["features"]["mm_hashes"]) == wanted
+        is_taken = at_least(0, 35) or not wanted  # Older versions refuse any overlap.
+        reply = pair.renders_if(is_taken, body | options, typed=None, may_step_aside=ALL_PATHS)
+        assert not is_taken or ("audio" in reply["features"]["mm_hashes"]) == wanted
 
 
 @on("omni")

@@ -149,6 +149,15 @@ def test_first_turns_are_remembered_whatever_their_shape(pair, form):
 
 
 @on("qwen2.5")
+def test_a_conversation_that_grew_by_four_messages_is_found_after_both_of_its_ends_changed(pair):
+    turns = [user(f"Turn {number} of one that grows by four") for number in range(10)]
+    for count in (6, 10):
+        pair.client.chat(chat(*turns[:count], cache_salt="four"))
+    changed = chat("Another start", *turns[1:9], "Another end", cache_salt="four", seed=1)
+    assert pair.lookups(lambda: pair.client.chat(changed))["messages"] == (8, 2)
+
+
+@on("qwen2.5")
 def test_a_late_edit_and_a_changed_first_line_cost_only_themselves(pair):
     body = agent(5, 12)
     pair.client.chat(body)

@@ -258,7 +258,10 @@ def test_a_file_is_served_only_if_the_sidecar_lets_in_no_more_than_it_would(text
 @pytest.mark.parametrize("command", ["serve", "generate", "up"])
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("api-key:", "--api-key is empty"), ("ssl_cert_reqs: 2", "needs --ssl-ca-certs")],
+    [
+        ("api-key:", "--api-key is empty"),
+        ("ssl_cert_reqs: 2\nssl-ca-certs: false", "needs --ssl-ca-certs"),
+    ],
 )
 def test_a_files_access_keys_are_held_to_the_rules_of_the_flags(tmp_path, command, line, words):
     (tmp_path / "a.yaml").write_text(f"model: {folders.SMOLLM}\n{line}")

@@ -39,6 +39,8 @@ def read_config(flags: Flags, args: argparse.Namespace, file: ModelFile) -> None
         if key == "api-key":
             flags.fill(args, "--api-key", _as_list(value), source)
         elif key in _SERVER_KEYS and f"--{key}" in flags.declared and value is not None:
+            if value is False and "metavar" in flags.declared[f"--{key}"]:
+                continue  # vLLM drops such a key too.
             text = json.dumps(value) if isinstance(value, list) else str(value)
             flags.fill(args, f"--{key}", [text], source)
 

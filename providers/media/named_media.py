@@ -21,7 +21,7 @@ from ...core.json_text import check_is_text
 from ...core.requests import IMAGE_MODALITIES, Json
 from ...core.supervision import HEAVY
 from ..upstream.media.media_hashes import hashes_of_uuids, is_processed
-from ..upstream.media.pixelless_image import is_pixelless, is_unjudged
+from ..upstream.media.pixelless_image import is_pixelless, needs_decoding
 from .connector import File, RequestMedia, current_media
 from .image_files import is_damaged, pixel_count
 from .item_files import digest_of, files_of_items, load_again
@@ -185,7 +185,7 @@ class Names:
 
     def _keep_new_files(self) -> None:
         for item in self._first.values():
-            if item.own_file and not item.kept and not is_unjudged(item.loaded):
+            if item.own_file and not item.kept and not needs_decoding(item.loaded):
                 file = item.own_file.encode() if isinstance(item.own_file, str) else item.own_file
                 facts = FileFacts(item.own_digest, _size_of(item), not is_pixelless(item.loaded))
                 self._files.add(item.name, file, facts)

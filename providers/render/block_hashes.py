@@ -49,9 +49,9 @@ class BlockHasher:
         modalities = results[0].features["mm_hashes"] if results[0].features else {}
         if request.api == "responses":  # vLLM looks for no default adapter there.
             modalities = {}
-        adapter = adapter_for(self._adapters, parsed.settings.model, modalities)
+        adapter = adapter_for(self._adapters, parsed.request_model.model, modalities)
         adapter = as_request(request.adapter) if request.adapter else adapter
-        salt = parsed.settings.cache_salt
+        salt = parsed.request_model.cache_salt
         lineage = adapter and (adapter.lora_name, adapter.lora_path), salt
         for result in results:
             hash_rest = partial(self._hash_blocks, result, how, adapter, salt)

@@ -26,7 +26,7 @@ class Catalog:
         self._index()
 
     def follow(self, adapters: dict[str, list[Adapter]]) -> None:
-        """Takes the engines' adapters, by their models' first names."""
+        """Takes the engines' adapters, by their models' first served names."""
         for model in self.models:
             model.follow(adapters.get(model.name, []))
         self._index()

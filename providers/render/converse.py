@@ -29,6 +29,7 @@ class Converser:
                 with run.attempting("history"):
                     return self._fast.converse(parsed.messages, params, parsed.cached, run)
                 run.media.files.clear()
+            parsed.cached.keep(self._fast, None, 0)  # An earlier request's images are not charged.
         if not self._has_two_steps:
             return None
         messages = parsed.messages_for_vllm(spec)

@@ -8,7 +8,6 @@ from vllm.inputs import tokens_input
 from vllm.renderers import BaseRenderer
 from vllm.renderers.inputs.preprocess import extract_target_prompt
 
-from ...core.packed_ids import as_list
 from ...core.requests import Json, Payload
 from ...core.supervision import HEAVY
 from ..media.connector import ImageReader
@@ -61,7 +60,7 @@ class LayoutStage:
         run.media.supervisor.expect(HEAVY)
         if self._fast:
             target["multi_modal_data"] = self._fast.with_pixels(target["multi_modal_data"], run)
-        target["prompt_token_ids"] = as_list(target["prompt_token_ids"])
+        target["prompt_token_ids"] = list(target["prompt_token_ids"][:])
         if names:
             names.put_first_files_into(target)
         engine_input = self._stock(prompt, spec)

@@ -27,7 +27,6 @@ from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, unavailable
 from ..media.urls import has_uuids
 from .block_hashes import BlockHasher
-from .decoding import Decoder
 from .detokenize import Detokenizer
 from .fast.build import FastPaths
 from .memory.conversation_cache import ConversationCache
@@ -36,6 +35,7 @@ from .pipeline import Pipeline
 from .read import Reader
 from .run import Run
 from .slow_tokenizer import guard_tokenizer
+from .vllm_routes import VllmRoutes
 
 if TYPE_CHECKING:
     from ..media.named_media import NamedMedia
@@ -101,14 +101,14 @@ class Model:
         self._counting_pipelines: dict[float, Pipeline] = {}
         self.set_paths_off(with_dependents(self.fast.off))
         self.detokenizer = Detokenizer(self.stock)
-        self.decoder = Decoder(self.stock, flags, settings.limits)
+        self.vllm_routes = VllmRoutes(self.stock, flags, settings.limits)
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
-        """As the pipeline does, but a prompt that is only to be counted may pass the context.
+        """Renders a request. A count that is refused is tried again with no limit on the context.
 
-        The real context comes first, since truncation depends on it. vLLM refuses a length in many
-        places and words, so any refusal of a count is tried again.
+        The first try has the real context, since truncation depends on it. Any refusal leads to the
+        second, since vLLM refuses a length in many different words.
         """
         if self._refuses_uuids and has_uuids(self.reader.plain_body(request)):
             raise unavailable("Media with a uuid")
@@ -161,7 +161,7 @@ class Model:
         known = self.stock.models.lora_requests
         wanted = {one.name: as_request(one) for one in adapters}
         if self.fast.reader and known.keys() - wanted.keys() - self._declared.keys():
-            self.fast.reader.settings.forget()  # Some may name an adapter that is gone.
+            self.fast.reader.known_settings.forget()  # Some may name a removed adapter.
         known.clear()
         known.update(self._declared | wanted)
 

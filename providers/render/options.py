@@ -33,7 +33,7 @@ class OptionalFields:
     def add_fields(
         self, results: list[Rendered], request: RenderRequest, parsed: Parsed, run: Run
     ) -> None:
-        settings = parsed.settings
+        settings = parsed.request_model
         for result in results:
             result.model = request.adapter.name if request.adapter else settings.model
             result.cache_salt, result.omit_ids = parsed.cache_salt, request.omit_ids

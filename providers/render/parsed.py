@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Parsed(msgspec.Struct):
     """A request is read either whole, into `body`, or as `messages` and `validated` settings."""
 
-    settings: Any
+    request_model: Any
     """An instance of vLLM's request model, from which to read any field but the messages."""
     payload: Payload
     may_wait: bool
@@ -35,7 +35,7 @@ class Parsed(msgspec.Struct):
     @property
     def cache_salt(self) -> str | None:
         """`/tokenize` has no such field, but lets a body carry one."""
-        salt = getattr(self.settings, "cache_salt", None)
+        salt = getattr(self.request_model, "cache_salt", None)
         return salt if type(salt) is str else None
 
     def messages_for_vllm(self, spec: "PromptSpec") -> list[Any]:

@@ -20,7 +20,7 @@ class Run(msgspec.Struct):
     media: RequestMedia
     report: Report = msgspec.field(default_factory=Report)
     faults: list[tuple[str, Exception]] = []
-    """Each fast path that raised, with its exception. It is at fault if the request renders."""
+    """The fast paths that raised. Each is a bug of ours, unless vLLM refuses the request too."""
     count_limit: float | None = None
     """None, unless the prompt is only counted. It may then pass the context, up to this length."""
 

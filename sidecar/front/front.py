@@ -79,7 +79,7 @@ class Front:
         work = Work(next(self._ids), route, call.id, call.given_id is not None)
         work.switched_off = self.models.switched_off
         job = Job(work, body, call.holding, call.deadline)
-        job.conversation = conversation_key(body)
+        job.conversation_key = conversation_key(body)
         job.heavy = self._settings.workers > 1 and len(body) > _HEAVY_BODY_BYTES
         work.keep_for_audit = self._audits.chooses(route)
         try:

@@ -34,7 +34,7 @@ _CONVERSATIONS = 50_000
 
 
 class Pool:
-    """With several workers, one is always kept from heavy jobs for the sake of light ones."""
+    """With several workers, heavy jobs may take all but one, so light jobs never wait long."""
 
     def __init__(self, parent: ParentLink, size: int, settings: QueueSettings) -> None:
         self._parent, self._size, self._settings = parent, size, settings
@@ -152,10 +152,10 @@ class Pool:
 
         A worker with downloads under way comes last, since the job would hold them up.
         """
-        slot = self._slots.get(job.conversation)
+        slot = self._slots.get(job.conversation_key)
         worker = max(free, key=lambda one: (one.slot == slot, not one.jobs, one.since))
-        if job.conversation:
-            self._slots[job.conversation] = worker.slot
+        if job.conversation_key:
+            self._slots[job.conversation_key] = worker.slot
         return worker
 
     def _received(self, worker: WorkerLink, head: ToFront, body: Body) -> None:

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class ServedModels:
-    """Each model goes by its first name."""
+    """Each model goes by its first served name."""
 
     def __init__(self, metrics: ModelMetrics) -> None:
         self._metrics = metrics

@@ -52,6 +52,7 @@ class WorkerLink:
         self.jobs[job.work.id] = self.running[job.work.id] = job
         job.started = self.since = monotonic()
         job.seconds = 0
+        # Another job, which waits for a download, may still need the shared memory.
         self.channel.send(job.work, job.body, may_share=len(self.jobs) == 1)
 
     def set_waiting(self, job: Job, waiting: bool) -> None:

@@ -38,7 +38,7 @@ class Channel(asyncio.BufferedProtocol, Generic[Incoming]):
         received: Callable[[Incoming, Body], None],
         lost: Callable[[], None],
     ) -> None:
-        """`heads` is the union of the types of head that may arrive."""
+        """`heads` is the union of the types of head that may arrive. Closes `shared_fd`."""
         self._shared = memoryview(mmap.mmap(shared_fd, _SHARED_BYTES))
         os.close(shared_fd)
         self._decode = msgspec.msgpack.Decoder(heads).decode

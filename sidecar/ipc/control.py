@@ -1,4 +1,4 @@
-"""What the front and the parent say to each other, one datagram a message."""
+"""The front's orders to the parent, and the parent's answers."""
 
 import socket
 import zlib

@@ -9,7 +9,7 @@ from ...core.requests import Adapter
 from ...core.results import Report
 
 Body = bytes | memoryview
-"""A view is of the shared memory, and is valid until its job has ended."""
+"""A memoryview points into the shared memory, so copy it to keep it after its job has ended."""
 
 
 class Allowance(IntEnum):

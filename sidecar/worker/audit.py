@@ -21,7 +21,7 @@ from ...providers.render.check import Answer, Verdict, judge
 from ...providers.render.model import Model
 from ...providers.render.run import Run
 from ..ipc.frames import Work
-from . import decode
+from . import requests
 from .handlers import Handlers, audited_item, paths_on
 
 # The fast paths lay out images that the stock path would need gigabytes to decode.
@@ -95,8 +95,8 @@ class Auditor:
     def _request(self, answered: Answered) -> RenderRequest:
         if answered.job.route == "RenderBatch":
             item = pb.RenderBatchRequest.FromString(answered.body).items[0]
-            return decode.from_batch_item(item, self._catalog.limits)
-        return decode.from_call(answered.job, answered.body, self._catalog.limits)
+            return requests.from_batch_item(item, self._catalog.limits)
+        return requests.from_call(answered.job, answered.body, self._catalog.limits)
 
 
 def _one_request(answered: Answered) -> Answered:

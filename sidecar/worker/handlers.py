@@ -21,7 +21,7 @@ from ...providers.render.model import Model
 from ...providers.render.run import Run
 from ...serving.messages import parse
 from ..ipc.frames import Body, Work
-from . import decode, replies
+from . import replies, requests
 
 _SECONDS_AN_ITEM, _SECONDS_A_PIECE = 2e-4, 2e-5
 
@@ -42,8 +42,8 @@ class Handlers:
                 return await self._batch(job, parse(pb.RenderBatchRequest, body), run)
             case "ask_vllm":
                 model = self._catalog.for_request(RenderRequest("chat", text := bytes(body)))
-                return await _begin_on(model, job, run).decoder.answer(job.route, text, run)
-        return await self._render(job, decode.from_call(job, body, self._limits), run)
+                return await _begin_on(model, job, run).vllm_routes.answer(job.route, text, run)
+        return await self._render(job, requests.from_call(job, body, self._limits), run)
 
     async def _render(self, job: Work, request: RenderRequest, run: Run) -> bytes:
         model = _begin_on(self._catalog.for_request(request), job, run)
@@ -78,7 +78,7 @@ class Handlers:
             try:
                 if room < 0:
                     raise _reply_is_full()
-                request = decode.from_batch_item(item, self._limits)
+                request = requests.from_batch_item(item, self._limits)
                 model = self._catalog.for_request(request)
                 own.report = _report_for(model, run.report)
                 results = await _begin_on(model, job, own).render(request, own)

@@ -52,7 +52,10 @@ class Segments:
         cached: CachedConversation,
         report: Report,
     ) -> list[bytes]:
-        """Each segment's IDs. It stops once the new ones alone are over `most_bytes`."""
+        """Gives each segment's IDs, or stops once the new ones are over `most_bytes`.
+
+        `pieces` join into the text. `extra_weight` is any memory of theirs that is not yet charged.
+        """
         last: _Tokenized = cached.recall(self) or _Tokenized([], [(0, 0)], [])
         shared = equal_items(pieces, last.pieces)
         kept = max(bisect_left(last.starts, (shared, 0)) - 1, 0)

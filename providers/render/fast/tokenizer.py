@@ -10,7 +10,7 @@ from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
 from ...upstream.encoders.tokenizers import require_plain_tokenizer
 from ..long_text import PromptEncoder, context_of, past_the_context
-from ..memory.conversation_cache import NOT_CACHED, CachedConversation
+from ..memory.conversation_cache import CachedConversation
 from ..run import Run
 from .cuts import Cuts
 from .segments import Segments
@@ -64,15 +64,9 @@ class FastTokenizer:
                 prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
                 return pack(prompt["prompt_token_ids"])
 
-        encode_segment = PromptEncoder(
-            encode_whole, context_of(params), run.media, run.count_limit
-        ).encode
+        encode = PromptEncoder(encode_whole, context_of(params), run.media, run.count_limit).encode
         most_bytes = 4 * limit if limit and not truncating else inf
-        if cached is NOT_CACHED and len(pieces) == 1:
-            ids = [encode_segment(pieces[0])]
-        else:
-            arguments = encode_segment, most_bytes, own_bytes, cached, run.report
-            ids = self._segments.encode(pieces, *arguments)
+        ids = self._segments.encode(pieces, encode, most_bytes, own_bytes, cached, run.report)
         before, after = (self._before, self._after) if params.add_special_tokens else (b"", b"")
         data = b"".join([before, *ids, after])
         if limit is not None and len(data) > 4 * limit:
@@ -90,7 +84,7 @@ class FastTokenizer:
     ) -> tuple[list[str], int]:
         """The text after vLLM's checks and cuts, and the memory of any pieces that are new."""
         if isinstance(text, list):
-            # They refuse or cut only a text that could not fit even with the longest tokens.
+            # vLLM's checks affect only a text that could not fit even with the longest tokens.
             most_chars = (params.max_input_tokens or inf) * self._stock.max_chars_per_token
             if text and not params.do_lower_case and sum(map(len, text)) <= most_chars:
                 return text, 0

@@ -6,14 +6,14 @@ anything. A wrong match costs time, and never a token.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 _SAMPLE_EVERY = 2048
 _SAMPLE_LENGTH = 48
 _SAMPLES_A_DOUBLING = 16
 _KEY_BYTES = 400
 _CONVERSATION_BYTES = 4000  # The stages' small objects.
-_FIRST_TURNS_SHARE = 1 / 16
+_FIRST_REQUESTS_SHARE = 1 / 16
 
 
 class CachedConversation:
@@ -22,11 +22,11 @@ class CachedConversation:
     __slots__ = ("budget", "index", "keys", "size", "states")
 
     def __init__(self) -> None:
-        self.budget: _Budget | None = None
+        self.budget: _LruShare | None = None
         """The budget that the conversation counts towards, or None once it has been evicted."""
         self.index: dict[Hashable, CachedConversation] = {}
         """The index that has the conversation's `keys`."""
-        self.keys: dict[Hashable, Hashable] = {}
+        self.keys: Mapping[Any, Hashable] = {}
         self.states: dict[object, tuple[Any, int]] = {}
         """Each stage's state, with its size in bytes."""
         self.size = 0
@@ -41,6 +41,11 @@ class CachedConversation:
             replaced = self.states.get(stage)
             self.states[stage] = state, size
             self.budget.charge(self, size - replaced[1] if replaced else size)
+
+    def leave_index(self) -> None:
+        for key in self.keys.values():
+            if self.index.get(key) is self:
+                del self.index[key]
 
     def __enter__(self) -> None:
         """Evicts the conversation if the block raises.
@@ -58,7 +63,7 @@ NOT_CACHED = CachedConversation()
 """Recalls nothing, and keeps nothing."""
 
 
-class _Budget:
+class _LruShare:
     """Evicts the least recently used conversations once they take more than their bytes."""
 
     def __init__(self, most_bytes: float) -> None:
@@ -86,32 +91,30 @@ class _Budget:
 
     def evict(self, cached: CachedConversation) -> None:
         self.remove(cached)
-        for key in cached.keys.values():
-            if cached.index.get(key) is cached:
-                del cached.index[key]
+        cached.leave_index()
 
 
 class ConversationCache:
     """One model's conversations. Every key must hold its request's cache salt."""
 
-    def __init__(self, most_bytes: int, budgets: tuple[_Budget, _Budget] | None = None) -> None:
+    def __init__(self, most_bytes: int, budgets: tuple[_LruShare, _LruShare] | None = None) -> None:
         self._by_key: dict[Hashable, CachedConversation] = {}
-        # Many first turns get no second, and must not push out the conversations that go on.
-        self._first_turns, self._later_turns = budgets or (
-            _Budget(most_bytes * _FIRST_TURNS_SHARE),
-            _Budget(most_bytes * (1 - _FIRST_TURNS_SHARE)),
+        # Many first requests get no second, and must not push out the conversations that go on.
+        self._first_requests, self._later_requests = budgets or (
+            _LruShare(most_bytes * _FIRST_REQUESTS_SHARE),
+            _LruShare(most_bytes * (1 - _FIRST_REQUESTS_SHARE)),
         )
 
     def for_another_model(self) -> "ConversationCache":
         """An empty cache that shares this one's bytes."""
-        return ConversationCache(0, (self._first_turns, self._later_turns))
+        return ConversationCache(0, (self._first_requests, self._later_requests))
 
     def find(self, keys: Iterable[Hashable]) -> CachedConversation | None:
         """The conversation of the first key that has one."""
         return next(filter(None, map(self._by_key.get, keys)), None)
 
     def begin(
-        self, earlier: CachedConversation | None, replaces: bool, is_first_turn: bool
+        self, earlier: CachedConversation | None, replaces: bool, is_first_request: bool
     ) -> CachedConversation:
         """The entry for a request that starts from `earlier`: that one itself, or else a copy."""
         if replaces and earlier and earlier.budget:
@@ -120,19 +123,17 @@ class ConversationCache:
             cached = CachedConversation()
             cached.index, cached.states = self._by_key, earlier.states.copy() if earlier else {}
             cached.size = _CONVERSATION_BYTES + sum(size for _, size in cached.states.values())
-        (self._first_turns if is_first_turn else self._later_turns).add(cached)
+        (self._first_requests if is_first_request else self._later_requests).add(cached)
         return cached
 
     def index(self, cached: CachedConversation, keys: Mapping[Any, Hashable]) -> None:
-        """Takes keys by their slots. Each replaces the conversation's earlier key in that slot."""
-        if not cached.budget:
-            return
-        by_key, own, count = self._by_key, cached.keys, len(cached.keys)
-        for slot, key in keys.items():
-            if by_key.get(old := own.get(slot)) is cached:
-                del by_key[old]
-            by_key[key], own[slot] = cached, key
-        cached.budget.charge(cached, _KEY_BYTES * (len(own) - count))
+        """Makes the values of `keys` find the conversation, in place of its old keys."""
+        if cached.budget:
+            more_keys = len(keys) - len(cached.keys)
+            cached.leave_index()
+            cached.keys = keys
+            self._by_key.update(dict.fromkeys(keys.values(), cached))
+            cached.budget.charge(cached, _KEY_BYTES * more_keys)
 
     def by_prefix(self, scope: Hashable, text: Sequence[Any], start: int = 0) -> CachedConversation:
         """The entry for a request that is one text, or one list of IDs, from `start` on."""
@@ -141,8 +142,8 @@ class ConversationCache:
         keys = dict(_samples(scope, text, start))
         shared = next((at for at in reversed(keys) if keys[at] in self._by_key), 0)
         found = self._by_key.get(keys.get(shared))
-        goes_on = bool(found and 2 * shared > max(cast(list[int], found.keys), default=0))
-        cached = self.begin(found, replaces=goes_on, is_first_turn=not goes_on)
+        goes_on = bool(found and 2 * shared > max(found.keys, default=0))
+        cached = self.begin(found, replaces=goes_on, is_first_request=not goes_on)
         self.index(cached, keys)
         return cached
 

@@ -73,7 +73,7 @@ class SettingsValidator:
             spec = PromptSpec([request, result[0]], ChatParams(), _NO_LIMITS, {})
         validated = ValidatedSettings(serving, body, request, spec, reusable=not continues)
         if api == "responses":
-            validated.reply = result
+            validated.vllm_reply = result
             validated.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
         return validated
 
@@ -101,7 +101,7 @@ class ValidatedSettings:
         self, serving: ServingRender, body: Any, request: Any, spec: PromptSpec, reusable: bool
     ) -> None:
         self._serving, self._request = serving, request
-        self.settings, self.reusable = body, reusable
+        self.request_model, self.reusable = body, reusable
         self.spec = spec
         """For Harmony, `spec.inputs` is the request and, for a chat, whether to show its tools."""
         self.opening: list[Message] = []
@@ -109,7 +109,7 @@ class ValidatedSettings:
         self.weight = 0
         """The bytes that the spec holds, for whoever keeps it."""
         self.tool_count = len(request.tools or ())
-        self.reply: Any = None
+        self.vllm_reply: Any = None
         """vLLM's reply for the placeholder prompt, once it is needed."""
         self._reply_json: Json = {}
         self._reasoning_parser: Any = None
@@ -132,25 +132,29 @@ class ValidatedSettings:
         serving, request = self._serving, self._request
         max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
         sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
-        if self.reply is None and (needs_reply or sampling.extra_args):  # The reply checks those.
+        if self.vllm_reply is None and (
+            needs_reply or sampling.extra_args
+        ):  # The reply checks those.
             prompt = _placeholder_prompt()
-            self.reply = direct_reply.reply_without_tokens(serving, request, "", prompt, sampling)
+            self.vllm_reply = direct_reply.reply_without_tokens(
+                serving, request, "", prompt, sampling
+            )
         direct_reply.hoist_transfer_params(sampling)
         return sampling
 
     def _generation(
         self, asked: RenderRequest, sampling: Any, engine_input: Json, messages: list[Message]
     ) -> Json:
-        self._reply_json = self._reply_json or settings_as_json(self.reply)
-        with_sampling = self.reply.model_copy(update={"sampling_params": sampling})
+        self._reply_json = self._reply_json or settings_as_json(self.vllm_reply)
+        with_sampling = self.vllm_reply.model_copy(update={"sampling_params": sampling})
         settings = self._reply_json | with_sampling.model_dump(include={"sampling_params"})
         settings["token_offsets"] = engine_input.get("prompt_token_offsets")
         if isinstance(self._request, ResponsesRequest):
             return settings | {"request_id": self._own_id()}
         settings["request_id"] = f"chatcmpl-{asked.request_id or self._own_id()}"
-        if self.reply.reasoning_parser_kwargs and self._reasoning_parser is None:
+        if self.vllm_reply.reasoning_parser_kwargs and self._reasoning_parser is None:
             self._reasoning_parser = direct_reply.reasoning_parser(
-                self._serving, self._request, self.reply.reasoning_parser_kwargs
+                self._serving, self._request, self.vllm_reply.reasoning_parser_kwargs
             )
         settings["reasoning_ended"] = self._request.resolve_reasoning_ended(
             self._reasoning_parser, engine_input["prompt_token_ids"]

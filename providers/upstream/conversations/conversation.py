@@ -28,9 +28,9 @@ _OWN_ENCODERS: dict[str, Encoder] = {
 class Conversation(msgspec.Struct):
     turns: list[Json]
     """The messages as a template sees them."""
-    media: Json | None
+    media: Json | None = None
     """By modality, the items that were taken out of them."""
-    uuids: Json | None
+    uuids: Json | None = None
 
     def as_prompt(self, text: str | list[str]) -> Json:
         """`text` may be in pieces. The media are in new lists, which vLLM may change."""
@@ -88,7 +88,7 @@ async def read_messages(
         params.media_io_kwargs,
         params.mm_processor_kwargs,
     )
-    if may_wait:  # The asynchronous form costs more, and only it can wait for a download.
+    if may_wait:  # The asynchronous call costs more, and only it can wait for a download.
         return Conversation(*await parse_chat_messages_async(*arguments))
     return Conversation(*parse_chat_messages(*arguments))
 

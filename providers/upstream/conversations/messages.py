@@ -25,7 +25,6 @@ _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _PLAIN_BYTES = 400
-_ends_group, _value_of = attrgetter("ends_group"), attrgetter("value")
 _validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator)
 
 
@@ -37,7 +36,7 @@ class Message:
     """The chat messages that an Anthropic message becomes."""
 
     def __init__(self, value: Any, plain: bool = False) -> None:
-        """`plain` saves the test, for a message that is known to be plain."""
+        """Set `plain` if `is_plain(value)` is known to hold."""
         self.value, self._lazy_keys = value, []
         self.ends_group = True
         """Whether the next item can be converted without this one."""
@@ -50,7 +49,7 @@ class Message:
             self.weight = _PLAIN_BYTES + getsizeof(value.get("content"))
             self.weight += sum(map(_weight_of_call, calls)) if calls else 0
             return
-        # pydantic leaves some lists as iterators, which validate as they are read, and once.
+        # pydantic leaves some lists as iterators that can be read only once. Keep them as lists.
         for key, field in value.items() if type(value) is dict else ():
             if type(field) is not str and isinstance(field, Iterator):
                 value[key] = list(field)
@@ -73,7 +72,7 @@ class ChatSchema:
 
     list_key = "messages"
     system_key: str | None = None
-    """The body's field for a system prompt, in an API whose items each have an `as_chat`."""
+    """The body's field for the system prompt. Only Anthropic's API has one."""
 
     def __init__(self, stock: ServingRender, only_tokens: bool = False) -> None:
         """`only_tokens` is for `/tokenize`, whose request model has fewer validators."""
@@ -132,7 +131,7 @@ class _AnthropicSchema(ChatSchema):
         if any(block.type in _TOOL_CHANGES for block in blocks):
             raise StepAside("tool_changes")
         if any(block.type == "tool_use" and not block.id for block in blocks):
-            raise StepAside("request")  # vLLM makes an ID of the time.
+            raise StepAside("request")  # vLLM would make the call's ID from the clock.
         made: list[Json] = []
         AnthropicServingMessages._convert_messages([message], made, **self._merge)
         is_merged = message.role == "system" and self._merge["merge_inline_system"]
@@ -142,7 +141,7 @@ class _AnthropicSchema(ChatSchema):
         return item
 
     def system_text(self, given: object, items: list[Message]) -> str:
-        inline = list(filter(None, map(_value_of, items)))
+        inline = [item.value for item in items if item.value]
         request = AnthropicMessagesRequest(model="a", max_tokens=1, system=given, messages=inline)
         made: list[Json] = []
         AnthropicServingMessages._convert_system_message(request, made, **self._merge)
@@ -173,7 +172,7 @@ class ResponsesSchema(ChatSchema):
 
     def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
         """Runs of items that can be converted without their neighbours."""
-        ends = [0, *compress(count(1), map(_ends_group, items[:-1])), len(items)]
+        ends = [0, *compress(count(1), map(attrgetter("ends_group"), items[:-1])), len(items)]
         return [tuple(items[start:end]) for start, end in pairwise(ends)]
 
     def convert(self, group: tuple[Message, ...]) -> list[Message]:

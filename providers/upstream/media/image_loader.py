@@ -1,4 +1,4 @@
-"""What `ImageMediaIO.load_bytes` would make of a sound file, found without its pixels."""
+"""What `ImageMediaIO.load_bytes` would make of an undamaged file, found without its pixels."""
 
 from PIL import Image
 from vllm.multimodal.image import normalize_image

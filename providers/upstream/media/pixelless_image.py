@@ -33,7 +33,7 @@ def is_pixelless(item: object) -> bool:
     return isinstance(item, MediaWithBytes) and isinstance(item.media, PixellessImage)
 
 
-def is_unjudged(item: Any) -> bool:
+def needs_decoding(item: Any) -> bool:
     return is_pixelless(item) and bool(item.media.decode_reason)
 
 

@@ -54,7 +54,7 @@ class InlineImages:
         self._held = WeakValueDictionary[Hashable, InlineFile]()
 
     def take_out(self, text: bytes) -> ShortBody:
-        """Takes any long string of sound base64. `as_attachments` tells whether it is an image."""
+        """Takes any long string of valid base64. `as_attachments` tells whether it is an image."""
         body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
         for begin, end, head in _long_strings(text):
             try:

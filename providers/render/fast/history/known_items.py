@@ -12,7 +12,7 @@ from .inline_images import InlineFile
 from .split import Split
 
 _STABLE_ITEM_FROM_END = 5
-"""A client may still change the later items, to move its cache marks."""
+"""Clients move `cache_control` among their last messages, which changes their bytes."""
 _MOST_CANDIDATES = 3
 _NOT_WORTH_KEEPING_BYTES = 1024
 _size_of = attrgetter("size")
@@ -61,7 +61,7 @@ class KnownItems:
                 found_in[cached] = _found_among(last := cached.recall(self), messages)
                 if found_in[cached][: len(last)] == last:  # As is usual, it has only grown.
                     return Match(split, scope, found_in[cached], cached)
-        # Any request with the same tools has at least their part of the prompt.
+        # A conversation with the same tools shares at least the prompt's opening.
         if not found_in and (cached := self._cache.find([_settings_key(scope, split)])):
             found_in[cached] = _found_among(cached.recall(self), messages)
         if not found_in:
@@ -70,9 +70,9 @@ class KnownItems:
         return Match(split, scope, found_in[best], best)
 
     def remember(self, match: Match, items: list[Item]) -> CachedConversation:
-        """Caches the request, whose `items` these are, under its first one and two late ones."""
+        """Caches the request, whose `items` these are, by its first, last and fifth-last item."""
         replaces = bool(match.cached and _supersedes(items, match.cached.recall(self)))
-        cached = self._cache.begin(match.cached, replaces, is_first_turn=len(items) <= 2)
+        cached = self._cache.begin(match.cached, replaces, is_first_request=len(items) <= 2)
         places = {"first": 0, "stable": max(len(items) - _STABLE_ITEM_FROM_END, 0), "last": -1}
         keys = {slot: (match.scope, items[place].text) for slot, place in places.items()}
         cached.keep(self, items, sum(map(attrgetter("weight"), items)))

@@ -22,20 +22,20 @@ _IMAGE_BYTES = 3000  # Apart from its file.
 _PLAIN_TURN_BYTES = 300
 
 
-class _ParsedMessage(msgspec.Struct, gc=False):
+class _KnownTurn(msgspec.Struct, gc=False):
     turn: Json
     weight: int
     images: list[MediaItem] | None = []
-    """None if the message has media that must be read anew for each request."""
+    """Empty if the message has no media. None if its media must be read for each request."""
     images_before: int = 0
     """The images of earlier messages. In the string format a placeholder may depend on them."""
 
 
-class _ParsedConversation(msgspec.Struct, gc=False):
+class _LastRequest(msgspec.Struct, gc=False):
     params: ChatParams
     content_format: str
     messages: list[Message]
-    parsed: list[_ParsedMessage]
+    parsed: list[_KnownTurn]
     with_media: list[int]
     """The indexes of the messages that have media."""
     result: Conversation
@@ -48,19 +48,21 @@ class KnownTurns:
     def converse(
         self, messages: list[Message], params: ChatParams, cached: CachedConversation, run: Run
     ) -> Conversation:
-        last: _ParsedConversation | None = cached.recall(self)
+        last: _LastRequest | None = cached.recall(self)
         is_alike = last and last.params is params
-        shape = last.content_format if last and is_alike else content_format(self._renderer, params)
-        state = _ParsedConversation(params, shape, messages, [], [], Conversation([], None, None))
-        known = _take_over(last, state, run) if last else {}
+        format_name = (
+            last.content_format if last and is_alike else content_format(self._renderer, params)
+        )
+        state = _LastRequest(params, format_name, messages, [], [], Conversation([]))
+        known = _reuse_unchanged(last, state, run) if last else {}
         reader = None
         for message in messages[len(state.parsed) :]:
             parsed = known.get(message)
             if parsed is None and message.is_plain:
-                parsed = _parse_plain(message, shape)
+                parsed = _parse_plain(message, format_name)
             elif parsed is None or parsed.images != []:
-                reader = reader or MessageReader(self._renderer, params, shape)
-                if not (parsed and _add_known_images(parsed, shape, reader, run)):
+                reader = reader or MessageReader(self._renderer, params, format_name)
+                if not (parsed and _add_known_images(parsed, format_name, reader, run)):
                     parsed = _parse_with_vllm(message, reader, run)
                 if parsed.images != []:
                     state.with_media.append(len(state.parsed))
@@ -71,10 +73,10 @@ class KnownTurns:
         return state.result
 
 
-def _take_over(
-    last: _ParsedConversation, state: _ParsedConversation, run: Run
-) -> dict[Message, _ParsedMessage]:
-    """Starts `state` with the unchanged first messages. Gives the last request's other messages."""
+def _reuse_unchanged(
+    last: _LastRequest, state: _LastRequest, run: Run
+) -> dict[Message, _KnownTurn]:
+    """Fills `state` with the unchanged first messages and their media. Gives the other old ones."""
     options = last.params.media_io_kwargs, state.params.media_io_kwargs
     if last.content_format != state.content_format or not same(*options):
         return {}
@@ -97,9 +99,9 @@ def _note_files(images: list[MediaItem], run: Run) -> None:
     run.media.image_files.extend(image.original_bytes for image, _ in images if image is not None)
 
 
-def _add_known_images(known: _ParsedMessage, shape: str, reader: MessageReader, run: Run) -> bool:
+def _add_known_images(known: _KnownTurn, format_name: str, reader: MessageReader, run: Run) -> bool:
     """Adds a known message's images to the request. False if the message must be parsed again."""
-    fits = shape == "openai" or known.images_before == reader.image_count()
+    fits = format_name == "openai" or known.images_before == reader.image_count()
     if not (fits and known.images and "image_layout" in run.paths):
         return False
     for image, uuid in known.images:
@@ -108,14 +110,14 @@ def _add_known_images(known: _ParsedMessage, shape: str, reader: MessageReader, 
     return True
 
 
-def _parse_plain(message: Message, shape: str) -> _ParsedMessage:
-    turn = plain_turn(message.value, shape)
+def _parse_plain(message: Message, format_name: str) -> _KnownTurn:
+    turn = plain_turn(message.value, format_name)
     calls = turn.get("tool_calls")
     arguments = weigh(*[call["function"]["arguments"] for call in calls]) if calls else 0
-    return _ParsedMessage(turn, _PLAIN_TURN_BYTES + arguments)
+    return _KnownTurn(turn, _PLAIN_TURN_BYTES + arguments)
 
 
-def _parse_with_vllm(message: Message, reader: MessageReader, run: Run) -> _ParsedMessage:
+def _parse_with_vllm(message: Message, reader: MessageReader, run: Run) -> _KnownTurn:
     before = reader.image_count()
     turns, media = reader.read(message.fresh())
     if len(turns) != 1:
@@ -124,8 +126,8 @@ def _parse_with_vllm(message: Message, reader: MessageReader, run: Run) -> _Pars
     weight = max(weigh(message.value, turns) - message.weight, 0)
     images = [image for image, _ in media if image is not None]
     if len(media) != reader.image_count() - before or not all(map(is_pixelless, images)):
-        return _ParsedMessage(turns[0], weight, None)
+        return _KnownTurn(turns[0], weight, None)
     already_charged = set(map(id, run.media.attachments.values()))
     files = [image.original_bytes for image in images]
     weight += sum(len(file) for file in files if id(file) not in already_charged)
-    return _ParsedMessage(turns[0], weight + _IMAGE_BYTES * len(media), media, before)
+    return _KnownTurn(turns[0], weight + _IMAGE_BYTES * len(media), media, before)

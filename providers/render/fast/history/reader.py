@@ -12,12 +12,7 @@ from vllm.exceptions import VLLMClientError
 from .....core.errors import Reason, RequestError
 from .....core.fast_paths import StepAside
 from .....core.json_text import read_object
-from .....core.limits import (
-    arguments_in,
-    check_arguments,
-    check_part_count,
-    parts_in,
-)
+from .....core.limits import arguments_in, check_arguments, check_part_count, parts_in
 from .....core.requests import Api, Json, RenderRequest
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
@@ -26,7 +21,7 @@ from ...memory.conversation_cache import ConversationCache
 from ...parsed import Parsed
 from ...run import Run
 from ...typed import TypedChat
-from .convert import Converter
+from .convert import as_chat
 from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
@@ -47,8 +42,8 @@ class HistoryReader:
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
         takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
         self._images = InlineImages() if takes_images else None
-        self._items, self._converter = KnownItems(cache), Converter(self._limits)
-        self.settings = KnownSettings(stock, settings)
+        self._items = KnownItems(cache)
+        self.known_settings = KnownSettings(stock, settings)
 
     async def read(self, request: RenderRequest, validate: Validate, run: Run) -> Parsed:
         """Takes any request but a completion. Raises `StepAside` if it must be read whole."""
@@ -57,13 +52,15 @@ class HistoryReader:
             match, body = self._match(request)
             items = self._all_items(match, request, body, run)
             schema.check_last(items[-1].message)
+            system_json = b'{"system":%s}' % (match.split.system or b"null")
+            system = read_object(system_json, "body", self._limits)
             with (cached := self._items.remember(match, items)):
                 given = list(map(attrgetter("message"), items))
-                messages = self._converter.as_chat(schema, given, match.split.system, cached)
+                messages = as_chat(schema, given, system["system"], cached)
         except (RequestError, ValidationError, VLLMClientError) as error:
             if _is_about_the_message_count(error):
                 raise
-            raise StepAside("invalid") from None  # Its indexes would count only the new messages.
+            raise StepAside("invalid") from None  # The error numbers only the new messages.
         may_wait = any(map(attrgetter("may_wait"), items))
         for item in filter(attrgetter("attachments"), items):
             request.attachments.update(item.attachments)
@@ -72,14 +69,14 @@ class HistoryReader:
                 raise StepAside("invalid")
             if self._tokenizer_reads_urls and (may_wait or request.attachments):
                 raise StepAside("download")
-            validated, payload = await self.settings.of(
+            validated, payload = await self.known_settings.of(
                 request, match.split, messages[-1], partial(validate, request), run
             )
             parts = sum(map(attrgetter("parts"), items))
             check_part_count(parts + validated.tool_count, self._limits)
-        cached.keep(self, None, validated.weight)  # The later stages keep the settings alive.
+        cached.keep(self, None, validated.weight)  # Later stages' states refer to the settings.
         messages = validated.opening + messages
-        return Parsed(validated.settings, payload, may_wait, None, messages, validated, cached)
+        return Parsed(validated.request_model, payload, may_wait, None, messages, validated, cached)
 
     def _match(self, request: RenderRequest) -> tuple[Match, ShortBody]:
         """Splits the request into its messages, and finds the known ones."""
@@ -89,7 +86,8 @@ class HistoryReader:
         name, schema = request.message_schema, self._schemas[request.message_schema]
         body = self._images.take_out(text) if self._images else ShortBody(text)
         split = split_json(body.text, schema, self._limits)
-        if any(map(body.files_in, (split.settings, split.tools, split.system))):  # It is no image.
+        if any(map(body.files_in, (split.settings, split.tools, split.system))):
+            # Base64 outside the messages is no image, so the body is split as it was sent.
             split, body = split_json(text, schema, self._limits), ShortBody(text)
         return self._items.match(name, split), body
 

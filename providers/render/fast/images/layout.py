@@ -19,13 +19,13 @@ from ....upstream.media.image_families import Size, family_of
 from ....upstream.media.image_loader import loads_plainly
 from ....upstream.media.image_processor import PixellessProcessor
 from ....upstream.media.media_hashes import media_hashes
-from ....upstream.media.pixelless_image import decoded, is_pixelless, is_unjudged
+from ....upstream.media.pixelless_image import decoded, is_pixelless, needs_decoding
 from ....upstream.stock.refusals import blaming_the_request
 from ...memory.plain_data import exact_bytes
 from ...run import Run
+from .decoded_sizes import DecodedSizes
 from .expansions import Expansion, Expansions
 from .splice import splice
-from .verdicts import Verdicts
 
 # A file that has to be decoded may turn out to lie on its side, and then takes other tokens.
 _MARGIN_FOR_UNREAD_FILES = 1.25
@@ -45,7 +45,7 @@ class ImageLayout:
         self._reply_bytes_a_token = 0.0
         self._pixelless = PixellessProcessor(stock)
         self._expansions = Expansions(processor, self._pixelless, self.family, cache_bytes * 3 // 4)
-        self._verdicts = Verdicts(cache_bytes // 4)
+        self._decoded_sizes = DecodedSizes(cache_bytes // 4)
 
     def header_reader(self, loader: ImageMediaIO) -> HeaderImageIO:
         return HeaderImageIO(loader, self._limits.max_image_pixels)
@@ -66,7 +66,7 @@ class ImageLayout:
         takes_options = self.family.takes(options, self._servers_options)
         if not (takes_options and loads_plainly(prompt.get("media_io_kwargs"))):
             raise StepAside("options")
-        unread = list(filter(is_unjudged, sent))
+        unread = list(filter(needs_decoding, sent))
         context = min(params.max_total_tokens or inf, most_tokens_of_a_count(self._context))
         margin = _MARGIN_FOR_UNREAD_FILES if unread else 1
         expansions = self._expand(images, names, options, context * margin, run)
@@ -77,7 +77,7 @@ class ImageLayout:
             raise StepAside("tensors")
         if unread:
             for image in unread:
-                self._verdicts.judge(image, run)
+                self._decoded_sizes.fill_in(image, run)
             expansions = self._expand(images, names, options, context, run)
         hashes, ids = self._hashes(prompt, options), prompt["prompt_token_ids"]
         is_plain = params.truncate_prompt_tokens is None and not self._takes_embeddings

@@ -20,7 +20,7 @@ _SECONDS_A_BYTE = 1e-6  # A derender decodes and parses token by token.
 _SECONDS_A_REPLAYED_TOKEN = 1.5e-4  # For each chunk, a parser reads the whole answer again.
 
 
-class Decoder:
+class VllmRoutes:
     def __init__(self, stock: ServingRender, flags: Namespace, limits: Limits) -> None:
         self._stock, self._flags, self._limits = stock, flags, limits
 
