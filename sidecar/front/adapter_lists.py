@@ -114,7 +114,7 @@ class AdapterLists:
         await asyncio.Event().wait()
 
     def by_model(self, models: list[ModelInfo]) -> dict[str, list[Adapter]]:
-        """The adapters by each model's first served name. Of two with one name, the first counts."""
+        """The adapters by each model's first served name. The first of each name counts."""
         served = {name for model in models for name in model.served_names}
         adapters: dict[str, dict[str, Adapter]] = {}
         for _, cards in self._lists():
