@@ -4,8 +4,9 @@ from ..core.errors import Reason, RequestError
 from ..core.settings import MIB
 
 _LARGE_BYTES = MIB
-# Large requests leave room for replies, and large replies leave room for small calls.
-REQUESTS_SHARE, _REPLIES_SHARE = 3 / 4, 7 / 8
+# Large requests leave room for replies. Large replies leave room for small calls, and for the
+# replies that are still on their way from the workers.
+REQUESTS_SHARE, _REPLIES_SHARE = 5 / 8, 3 / 4
 
 
 class Budget:
@@ -13,6 +14,8 @@ class Budget:
         self.limit = limit_bytes
         self.held = self.held_by_large = 0
         self.refusals = 0
+        self.uncounted = 0
+        """What else the process has grown by. Large calls make room for it, up to half."""
 
     def refusal(self) -> RequestError:
         self.refusals += 1
@@ -39,7 +42,8 @@ class Holding:
         if size > _LARGE_BYTES:
             share = _REPLIES_SHARE if is_reply else REQUESTS_SHARE
             is_alone = not large_others and others <= budget.limit * (1 - _REPLIES_SHARE)
-            fits = others + size <= budget.limit * share or is_alone
+            room = budget.limit * share - min(budget.uncounted, budget.limit / 2)
+            fits = others + size <= room or is_alone
         else:
             reserve = budget.limit * (1 - _REPLIES_SHARE)
             fits = others + size <= budget.limit or others - large_others + size <= reserve

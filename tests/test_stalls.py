@@ -274,7 +274,7 @@ def test_the_budget_adds_up_and_leaves_room_for_small_calls(changes):
             holdings[index].resize(size, is_reply=index % 2)
         assert budget.held == sum(one.size for one in holdings) <= 8 * MIB
         assert (
-            budget.held_by_large == sum(one.size for one in holdings if one.size > MIB) <= 7 * MIB
+            budget.held_by_large == sum(one.size for one in holdings if one.size > MIB) <= 6 * MIB
         )
 
 

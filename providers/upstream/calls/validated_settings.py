@@ -83,10 +83,8 @@ class SettingsValidator:
         call = PausedCall[Any](
             render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
         )
-        spec, result = (
-            await call.until_prompt_is_needed(),
-            await call.finish([_placeholder_prompt()]),
-        )
+        spec = await call.until_prompt_is_needed()
+        result = await call.finish([_placeholder_prompt()])
         if spec is None and not serving.online_renderer.use_harmony:
             raise StepAside("token_ids")  # In `kv_transfer_params`.
         if spec is None:
@@ -132,9 +130,8 @@ class ValidatedSettings:
         serving, request = self._serving, self._request
         max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
         sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
-        if self.vllm_reply is None and (
-            needs_reply or sampling.extra_args
-        ):  # The reply checks those.
+        # Building the reply is also what checks `extra_args`.
+        if self.vllm_reply is None and (needs_reply or sampling.extra_args):
             prompt = _placeholder_prompt()
             self.vllm_reply = direct_reply.reply_without_tokens(
                 serving, request, "", prompt, sampling
