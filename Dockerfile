@@ -1,6 +1,6 @@
 # Targets: `sidecar` (the default) renders on a CPU; `gpu` is vLLM's own image with Tokenside added.
 # A folder of requirements/.
-ARG VLLM=0.35.0
+ARG VLLM=0.36.0
 # Any image with a shell and glibc 2.28 or later. Python comes with torch.
 ARG BASE=debian:bookworm-slim
 # Any such image with micromamba. None of it is kept.

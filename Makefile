@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 # VLLM chooses a folder of requirements/. Each version but the newest gets an environment of its own.
-NEWEST_VLLM := 0.35.0
+NEWEST_VLLM := 0.36.0
 VLLM ?= $(NEWEST_VLLM)
 LOCKS := requirements/$(VLLM)
 VENV := .venv$(if $(filter-out $(NEWEST_VLLM),$(VLLM)),-$(VLLM))
@@ -87,16 +87,24 @@ proto: $(READY) ## Regenerate the Python code of proto/
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto --grpc_python_out=$(PROTO_OUT) \
 		--mypy_grpc_out=quiet:$(PROTO_OUT) $$(grep -l '^service' proto/tokenside/v1/*.proto)
 
-# The override also admits a version that pyproject.toml does not allow yet.
 PIN = echo vllm==$(VLLM) | $(UV) pip compile --quiet --no-header --no-annotate \
 	--python-version 3.11 --overrides - pyproject.toml
 lock: | $(UV) ## Pin one vLLM version's dependencies again after a change to pyproject.toml
 	mkdir -p $(LOCKS)
 	@# uv keeps the pins that it finds in its output, so the versions share all the packages they can.
-	test -f $(LOCKS)/dev.txt || cp requirements/$(NEWEST_VLLM)/dev.txt $(LOCKS)
+	@# A new version gets the newest transformers that it allows, as its engines do.
+	test -f $(LOCKS)/dev.txt || grep -v ^transformers== requirements/$(NEWEST_VLLM)/dev.txt > $(LOCKS)/dev.txt
 	$(PIN) --group dev -o $(LOCKS)/dev.txt
 	$(MAKE) lock-image
 
+upgrade: lock ## Lock a version of vLLM, and show what it changes in the code that Tokenside follows
+	$(MAKE) setup VLLM=$(NEWEST_VLLM)
+	@.venv/bin/python requirements/upgrade.py show $(VLLM)
+
+digests: ## Record that Tokenside follows this version's code, which makes it a tested version
+	$(MAKE) setup VLLM=$(NEWEST_VLLM)
+	.venv/bin/python requirements/upgrade.py record $(VLLM)
+
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock upgrade digests test-unknown

@@ -37,7 +37,7 @@ def as_job(workload: Workload, chat: dict) -> tuple[str, bytes]:
     return "RenderChat", request.SerializeToString()
 
 
-async def main(names: list[str]) -> None:
+def main(names: list[str]) -> None:
     (model_name,) = {WORKLOADS[name].model for name in names}
     settings = RenderSettings((folder(model_name), *python_flags(model_name)))
     gc.disable()
@@ -50,6 +50,15 @@ async def main(names: list[str]) -> None:
 
     model, source = Model(settings, lambda _: None), Conversations()
     handlers, paths = Handlers(Catalog([model], settings.limits)), model.paths_on
+
+    async def answer_all(jobs: list[tuple[str, bytes]]) -> Run:
+        for route, body in jobs:
+            run = Run(paths, RequestMedia(settings.limits))
+            await handlers.answer(Work(0, route, "profile"), body, run)
+            for _, error in run.faults:
+                raise error
+        return run
+
     gc.freeze()
     gc.enable()
     for name in names:
@@ -61,11 +70,7 @@ async def main(names: list[str]) -> None:
             start = time.process_time()
             if profiler:
                 profiler.enable()
-            for route, body in jobs:
-                run = Run(paths, RequestMedia(settings.limits))
-                await handlers.answer(Work(0, route, "profile"), body, run)
-                for _, error in run.faults:
-                    raise error
+            run = asyncio.run(answer_all(jobs))
             if profiler:
                 pstats.Stats(profiler).strip_dirs().sort_stats("cumulative").print_stats(70)
             else:
@@ -74,4 +79,4 @@ async def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:]))
+    main(sys.argv[1:])

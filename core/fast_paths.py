@@ -13,9 +13,9 @@ ALL_PATHS = frozenset(FAST_PATHS)
 
 
 def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:
-    """Takes and gives reasons. The others run inside `inline`, and `history` needs `reply`."""
+    """Takes and gives reasons. All but `tokenizer` need `inline`, and `history` needs `reply`."""
     if "inline" in paths_off:
-        return dict.fromkeys(FAST_PATHS, paths_off["inline"]) | paths_off
+        return dict.fromkeys(ALL_PATHS - {"tokenizer"}, paths_off["inline"]) | paths_off
     return {"history": paths_off["reply"]} | paths_off if "reply" in paths_off else paths_off
 
 

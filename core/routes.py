@@ -10,7 +10,7 @@ Action = Literal[
     "render_tokens",  # Renders as far as the token IDs, and makes no sampling settings.
     "ids_to_text",
     "ask_vllm",  # A route that renders nothing, and that vLLM's own function answers.
-    "version",
+    "describe",  # The front answers it alone.
 ]
 
 
@@ -28,6 +28,8 @@ API_OF_PATH: dict[str, Api] = {
     "/v1/responses": "responses",
 }
 """The HTTP routes that generate. The gateway serves them."""
+
+FINGERPRINT_PATH = "/inference/v1/render_fingerprint"
 
 GRPC_METHODS = {
     "RenderChat": Route("render", "chat"),
@@ -48,7 +50,8 @@ SIDECAR_ROUTES = {
     "/tokenize": Route("render_tokens"),
     "/detokenize": Route("ask_vllm"),
     "/tokenizer_info": Route("ask_vllm", http_method="GET"),
-    "/version": Route("version", http_method="GET"),
+    "/version": Route("describe", http_method="GET"),
+    FINGERPRINT_PATH: Route("describe", http_method="GET"),
 }
 """The sidecar's HTTP routes. The gateway passes them on to a sidecar."""
 

@@ -18,7 +18,7 @@ _TURNED_AWAY = ("NOT_READY", "ENGINE_BUSY")
 
 class Replicas(Generic[Client]):
     def __init__(self, name: str, kind: type[Client], address: str, **how: Any) -> None:
-        self._name = name
+        self._name, self.address = name, address
         self._client: Client = kind(address, check_health=True, **how)
 
     async def call(

@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -17,9 +18,10 @@ from ..client import AsyncGenerationClient, AsyncRenderClient, CallError
 from ..core.errors import Reason, RequestError
 from ..core.json_text import write
 from ..core.limits import past_limit
-from ..core.routes import API_OF_PATH
+from ..core.routes import API_OF_PATH, FINGERPRINT_PATH
 from ..core.settings import GatewaySettings
 from ..serving.calls import Call
+from ..serving.engine_drift import EngineDrift
 from ..serving.json_routes import add_sidecar_routes
 from ..serving.model_list import models_response
 from ..serving.server import Server
@@ -29,6 +31,7 @@ from .cors import Cors
 
 Replies = AsyncGenerator[RespondResponse]
 
+_COMPARE_EVERY_SECONDS = 30
 _HEADERS_FOR_VLLM = (
     "x-request-id",
     "x-session-id",
@@ -55,6 +58,7 @@ class Gateway:
     ) -> None:
         self._server, self._render, self._generation = server, render, generation
         self._most_choices, self._has_scale_out = settings.max_choices, settings.enable_scale_out
+        self._drift = EngineDrift(generation.address)
         self._options = {
             "return_generation": True,
             "media_payload": f"MEDIA_PAYLOAD_{settings.media_payload.upper()}",
@@ -72,7 +76,9 @@ class Gateway:
             await asyncio.sleep(0.2)
 
     async def watch(self) -> None:
-        while True:
+        for second in count():
+            if second % _COMPARE_EVERY_SECONDS == 0:
+                await self._compare_versions()
             await asyncio.sleep(1)
             self._server.set_healthy(await self._is_healthy())
 
@@ -83,12 +89,20 @@ class Gateway:
     async def _is_healthy(self) -> bool:
         return await self._render.any_is_healthy() and await self._generation.any_is_healthy()
 
+    async def _compare_versions(self) -> None:
+        """Each service answers from one of its replicas, so a mixed pool shows only at times."""
+        with suppress(RequestError, TimeoutError):
+            async with asyncio.timeout(2):
+                sidecar = await self._render.call({}, AsyncRenderClient.model_info)
+                engine = await self._generation.call({}, AsyncGenerationClient.model_info)
+            self._drift.report_versions(sidecar.vllm_version, [engine.model.vllm_version])
+
     async def _models(self, call: Call, _request: web.Request) -> web.Response:
         onward = self._server.onward_headers(call)
         return models_response(await self._render.call(onward, AsyncRenderClient.model_info))
 
     async def _pass_on(self, path: str, call: Call, body: bytes) -> bytes:
-        if path.endswith(("/render", "/derender")) and not self._has_scale_out:
+        if path.endswith(("/render", "/derender", FINGERPRINT_PATH)) and not self._has_scale_out:
             message = "Scale-out endpoints are disabled. Start the gateway with --enable-scale-out."
             raise RequestError(
                 message, None, Reason.ROUTE_NOT_FOUND, status=403, kind="PermissionDeniedError"
@@ -146,8 +160,8 @@ class Gateway:
 
     def _check_choices(self, prompts: list[RenderedPrompt]) -> None:
         sampling = json.loads(prompts[0].generation.sampling_params_json)
-        if (count := len(prompts) * sampling.get("n", 1)) > self._most_choices:
-            what = f"The request asks for {count} choices, and the limit is {self._most_choices}"
+        if (choices := len(prompts) * sampling.get("n", 1)) > self._most_choices:
+            what = f"The request asks for {choices} choices, and the limit is {self._most_choices}"
             raise past_limit(what, "--max-choices", "n")
 
     async def _stream(

@@ -128,8 +128,7 @@ class Engine:
             expect_requests(self._has_started)
         try:
             self._begin("trying the engine")
-            for adapter in self.model.serving.models.lora_requests.values():
-                await llm.add_lora(adapter)
+            api_servers = await self.model.api_servers(llm)
             trial = Answer(
                 self.model, GenerationRequest([0, 1], {"max_tokens": 2}), {"x-request-id": "trial"}
             )
@@ -138,11 +137,10 @@ class Engine:
                 async for _ in chunks:
                     pass
             await self.model.ask_for_hashing(llm)
-            self.api_servers = await self.model.api_servers(llm)
         except BaseException:
             llm.shutdown()
             raise
-        self.llm, self._last_used = llm, monotonic()
+        self.llm, self.api_servers, self._last_used = llm, api_servers, monotonic()
 
     async def _unload(self) -> None:
         llm, self.llm, self.api_servers = self.llm, None, None

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from tokenside.client import CallError
-from tokenside.sidecar.front.adapter_lists import AdapterLists
+from tokenside.sidecar.front.engines import Engines
 
 from .support.bodies import chat, prose
 from .support.engines import KvEvents, make_adapter, stock_engine, together
@@ -86,7 +86,7 @@ def test_every_address_of_a_name_is_asked_and_one_that_is_down_keeps_its_list():
         return addresses
 
     async def scenario():
-        lists = AdapterLists([f"engines:{port}/v1/"], None, lambda: None, resolve)
+        lists = Engines([f"engines:{port}/v1/"], None, lambda: None, resolve)
 
         async def known():
             await lists.refresh()

@@ -6,8 +6,12 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from ...core.api_shapes import api_of
+from ...core.engine_match import RenderFingerprint, differences, same_version
 from ...core.errors import FatalError, printable
+from ...core.routes import FINGERPRINT_PATH
 from ...core.samples import image_sample, text_samples
 from ..options import Flags
 from .connect import add_connect_flags, sidecar
@@ -26,8 +30,8 @@ USAGE = "[FILE] --vllm URL (--server ADDRESS | --model MODEL [vLLM's flags]) [--
 DESCRIPTION = """\
 Sends the requests in FILE (- for standard input), or a built-in set, to both. Shows the first token
 that differs and the setting that is likely at fault, and then exits with 1. So it does if their
-versions of vLLM differ, or if a request of FILE is unreadable or refused by both.
-It generates nothing, but for a few single tokens under --kv-events."""
+versions of vLLM or their render fingerprints differ, or if a request of FILE is unreadable or
+refused by both. It generates nothing, but for a few single tokens under --kv-events."""
 
 
 def add_flags(flags: Flags) -> None:
@@ -55,6 +59,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         target = Target(client)
         model = _model_of(reference, target)
         failed = _compare_versions(model.vllm_version, reference.version)
+        failed = failed or _compare_fingerprints(client, model, reference)
         counts = _compare_all(given or _built_in(model), target, reference, bool(given))
         print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
         if args.kv_events:
@@ -123,11 +128,11 @@ def _compare_hashes(
 
 
 def _compare_versions(ours: str, theirs: str | None) -> bool:
-    """Prints a difference, and tells whether there is one. A build's tag, as in +cu129, is none."""
+    """Prints a difference, and tells whether there is one."""
     if theirs is None:
         print("vLLM does not answer at /version, so the versions are not compared.")
         return False
-    if ours.partition("+")[0] == theirs.partition("+")[0]:
+    if same_version(ours, theirs):
         return False
     print(
         printable(f"The sidecar runs vLLM {ours}, and the engine {theirs}. "),
@@ -136,6 +141,25 @@ def _compare_versions(ours: str, theirs: str | None) -> bool:
         end="\n\n",
     )
     return True
+
+
+def _compare_fingerprints(
+    client: "RenderClient", model: "GetModelInfoResponse", reference: "Reference"
+) -> bool:
+    """Prints a difference, and tells whether there is one."""
+    from ...client import CallError
+
+    if reference.fingerprint is None:
+        return False
+    try:
+        reply = client.call_route(FINGERPRINT_PATH, {"model": model.served_names[0]})
+    except CallError as error:
+        print(printable(f"The render fingerprints are not compared: {error.message}"))
+        return False
+    ours = msgspec.json.decode(reply, type=RenderFingerprint)
+    if differing := ", ".join(differences(ours, reference.fingerprint)):
+        print(printable(f"The render fingerprints differ in {differing}."), end="\n\n")
+    return bool(differing)
 
 
 def _decode(client: "RenderClient", model: str, ids: list[int]) -> str:

@@ -61,3 +61,9 @@ spec:
           labels: {severity: warning}
           annotations:
             summary: "{{ $labels.pod }} gets no list of adapters from {{ $labels.url }}."
+        - alert: TokensideDiffersFromAnEngine
+          expr: tokenside_engine_differs > 0
+          for: 30m # The engines and the sidecars of a rolling upgrade differ for a while.
+          labels: {severity: warning}
+          annotations:
+            summary: "The engine at {{ $labels.url }} has another {{ $labels.what }} than {{ $labels.pod }}, so tokens may differ."

@@ -22,6 +22,12 @@ from .model import EngineModel
 from .outputs import outputs_of
 from .settings import sampling_params
 
+FOLLOWS = {
+    "generation": [
+        "vllm.entrypoints.scale_out.token_in_token_out.serving:ServingTokens.serve_tokens",
+    ],
+}
+
 
 class Answer:
     def __init__(

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import cast
 
+from starlette.datastructures import State
 from starlette.responses import Response, StreamingResponse
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -89,7 +90,7 @@ class Exchange:
         finally:
             await self.engine.release()
 
-    async def _begin(self, state: Json, headers: Mapping[str, str]) -> Response:
+    async def _begin(self, state: State, headers: Mapping[str, str]) -> Response:
         try:
             return await ENDPOINTS[self._api].call(self._request, state, headers)
         except Exception as error:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from PIL import Image
-from vllm.entrypoints.generate.base.protocol import validate_request_mm_kwargs
 from vllm.inputs import mm_input
 from vllm.multimodal.inputs import (
     MultiModalKwargsItem,
@@ -15,7 +14,7 @@ from vllm.multimodal.inputs import (
 )
 from vllm.multimodal.media import MediaWithBytes
 from vllm.multimodal.media.connector import merge_media_io_kwargs
-from vllm.renderers import BaseRenderer
+from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ...core.errors import RequestError
@@ -23,7 +22,7 @@ from ...core.generation import GenerationRequest, ImageInput
 from ...core.limits import past_limit
 from ...core.requests import Json
 from ..media.image_files import pixel_count
-from ..upstream.generation.requests import find_image_spans, process_images
+from ..upstream.generation.requests import check_media_options, find_image_spans, process_images
 from ..upstream.media.image_loader import image_loader
 from ..upstream.media.media_hashes import hashes_of_uuids, is_processed
 from .embedding_names import EmbeddingNames
@@ -35,12 +34,11 @@ _SAMPLE_SIZES = ((64, 64), (700, 190), (500, 900))
 class Images:
     """Not for use from two threads at once."""
 
-    def __init__(
-        self, renderer: BaseRenderer, modality: str, trust_options: bool, most_pixels: int
-    ) -> None:
+    def __init__(self, online: OnlineRenderer, modality: str, most_pixels: int) -> None:
         """`modality` is the model's own name for its images."""
+        renderer = online.renderer
         self._renderer, self._processor, self._modality = renderer, renderer.mm_processor, modality
-        self._trust_options, self._most_pixels = trust_options, most_pixels
+        self._online, self._most_pixels = online, most_pixels
         self._decoder = MsgpackDecoder(t=MultiModalKwargsItem)
         self._names = EmbeddingNames(renderer.config.ec_transfer_config is not None)
         self._placeholder_ids: set[int] = set()
@@ -102,11 +100,7 @@ class Images:
             raise RequestError(
                 "Give every feature tensors, or every one its source.", "prompt.features"
             )
-        validate_request_mm_kwargs(
-            mm_processor_kwargs=request.mm_processor_kwargs,
-            media_io_kwargs=request.media_io_kwargs,
-            trust_request_mm_kwargs=self._trust_options,
-        )
+        check_media_options(self._online, request.mm_processor_kwargs, request.media_io_kwargs)
         defaults = self._renderer.model_config.multimodal_config.media_io_kwargs
         media_options = merge_media_io_kwargs(defaults, request.media_io_kwargs) or {}
         for image in request.images:

@@ -14,11 +14,10 @@ from ...core.errors import FatalError
 from ...core.requests import IMAGE_MODALITIES
 from ...core.settings import GenerationSettings
 from ..loading import stock
-from ..loading.describe import describe
+from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_flags
-from ..upstream.blocks.hash_settings import hashing_by_flags, hashing_of_engine
+from ..upstream.blocks.hash_settings import hashing_of_engine
 from ..upstream.generation.api_servers import ApiServers
-from ..upstream.stock.decoding_routes import derenderer
 from .images import Images
 
 log = logging.getLogger(__name__)
@@ -54,14 +53,13 @@ class EngineModel:
 
         begin("loading the tokenizer and processor")
         hash_model = flags.hash_model or settings.hash_model or self.config.model_config.model
-        renderer = stock.load_renderer(self.config, hash_model)
-        self.serving = stock.build_serving(flags, renderer)
+        self.serving = stock.load_serving(self.config, flags, hash_model)
         self.info = describe(self.serving, hash_model)
-        self.info.hashing = hashing_by_flags(flags, self.config, self.config.speculative_config)
-        self.parsers = derenderer(self.serving, flags)
+        self.info.hashing = hashing_of(flags, self.config)
+        self.parsers = self.serving.app_state.online_derenderer
         modality = next((one for one in IMAGE_MODALITIES if one in self.info.modalities), None)
-        how = flags.trust_request_mm_kwargs, settings.max_decoded_pixels
-        self.images = Images(renderer, modality, *how) if modality else None
+        online, most_pixels = self.serving.online_renderer, settings.max_decoded_pixels
+        self.images = Images(online, modality, most_pixels) if modality else None
 
     def start_engine(self) -> AsyncLLM:
         """Blocks until the weights are loaded."""
@@ -76,7 +74,10 @@ class EngineModel:
         self.info.hashing = await hashing_of_engine(engine, self.info.hashing)
 
     async def api_servers(self, engine: AsyncLLM) -> ApiServers:
-        return await ApiServers.on(engine, self.serving, self._flags)
+        """Also loads the declared adapters."""
+        servers = await ApiServers.on(engine, self._flags)
+        self.serving.models.lora_requests.update(servers.adapters)  # With the engine's numbers.
+        return servers
 
     def engine_config(self, **other_flags: object) -> VllmConfig:
         flags = copy.deepcopy(self._flags)  # vLLM writes into the values that it is given.

@@ -8,6 +8,13 @@ from vllm.lora.request import LoRARequest
 
 from ...core.requests import Adapter
 
+FOLLOWS = {
+    "stock": [
+        "vllm.entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters",
+        "vllm.entrypoints.serve.engine.serving:BaseServing._get_active_default_mm_loras",
+    ],
+}
+
 
 def declared_adapters(flags: Namespace) -> dict[str, LoRARequest]:
     """One of `--default-mm-loras` has its modality for a name."""

@@ -4,18 +4,19 @@ import hashlib
 import json
 import logging
 from argparse import Namespace
+from dataclasses import asdict
 
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
-from vllm.renderers.online_renderer import OnlineRenderer
 
 from ...core.errors import explain
-from ...core.requests import BlockHashing
+from ...core.requests import BlockHashing, Json
 from ...core.results import Fingerprint, ModelInfo
-from .stock import chat_templates
+from ..upstream.stock.template_settings import chat_templates, template_setting
+from .optional import if_possible
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +34,16 @@ def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
         vllm_version=vllm.__version__,
         fingerprint=Fingerprint(
             vocabulary=_digest(sorted(online.renderer.get_tokenizer().get_vocab().items())),
-            template=_digest(_template(online)),
+            template=if_possible("the template's digest", lambda: _digest(_template(serving)))
+            or "",
             hash_model=_digest([hash_model, config.multimodal_config.mm_hasher_algorithm])
             if processor
             else "",
             processor=_digest(_processor(online.renderer)) if processor else "",
             dtype=str(config.dtype).removeprefix("torch."),
+        ),
+        render_fingerprint=if_possible(
+            "the render fingerprint", lambda: _render_fingerprint(online.renderer)
         ),
     )
 
@@ -50,36 +55,44 @@ def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
         return hashing_by_flags(flags, config, speculative_config(flags, config))
     except Exception as error:  # A draft model may be on the engines' disks alone.
         log.warning("Calls for block hashes must set their own sizes: %s", explain(error))
+    given = vars(flags)
     return BlockHashing(
         algorithm=flags.prefix_caching_hash_algo,
-        tower_lora=flags.enable_tower_connector_lora,
-        lookahead_is_unknown=bool(
-            flags.speculative_config or flags.spec_method or flags.spec_model
+        tower_lora=bool(given.get("enable_tower_connector_lora")),
+        lookahead_is_unknown=any(
+            map(given.get, ("speculative_config", "spec_method", "spec_model"))
         ),
     )
 
 
-def _template(online: OnlineRenderer) -> object:
+def _render_fingerprint(renderer: BaseRenderer) -> Json | None:
+    """Found now, while the files are those that were loaded. vLLM has one since 0.36."""
+    fingerprint = getattr(renderer, "fingerprint", None)
+    return fingerprint and asdict(fingerprint)
+
+
+def _template(serving: ServingRender) -> object:
+    online = serving.online_renderer
     harmony = envs.VLLM_SYSTEM_START_DATE, envs.VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS
     return [
         type(online.renderer).__name__,
-        chat_templates(online),
-        online.chat_template_content_format,
-        online.default_chat_template_kwargs,
-        online.reasoning_effort_map,
-        online.exclude_tools_when_tool_choice_none,
+        chat_templates(serving),
+        template_setting(serving, "chat_template_content_format"),
+        template_setting(serving, "default_chat_template_kwargs") or {},
+        template_setting(serving, "reasoning_effort_map") or {},
+        template_setting(serving, "exclude_tools_when_tool_choice_none"),
         *(harmony if online.use_harmony else ()),
     ]
 
 
 def _processor(renderer: BaseRenderer) -> object:
-    media = renderer.model_config.multimodal_config
+    media = vars(renderer.model_config.multimodal_config)
     return [
         renderer.model_config.hf_image_processor_config,
-        media.mm_processor_kwargs or {},
-        media.media_io_kwargs or {},
-        bool(media.mm_device_do_normalize),
-        media.video_pruning_rate,
+        media.get("mm_processor_kwargs") or {},
+        media.get("media_io_kwargs") or {},
+        bool(media.get("mm_device_do_normalize")),
+        media.get("video_pruning_rate"),
     ]
 
 

@@ -9,13 +9,9 @@ from tempfile import NamedTemporaryFile
 from typing import NoReturn
 
 import yaml  # type: ignore[import-untyped]
-from vllm.entrypoints.common.cli_args import (
-    init_parser_plugin,
-    make_arg_parser,
-    validate_api_server_args,
-    validate_chat_template,
-    validate_reasoning_effort_map,
-)
+from vllm.entrypoints.cli.launch import LaunchSubcommand, RenderSubcommand
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ...core.errors import FatalError
@@ -41,7 +37,7 @@ def parse_flags(
     argv: Sequence[str], config: ModelFile = NO_FILE, own_flags: Sequence[str] = ()
 ) -> tuple[Namespace, Namespace]:
     """The flags as given, and their defaults. The command line wins over the file."""
-    parser = make_arg_parser(_Parser())
+    RenderSubcommand.add_cli_args(parser := _Parser())
     parser.set_defaults(enable_prompt_tokens_details=None)  # Not given differs from switched off.
     defaults, model, settings = parser.parse_args([]), config.model(argv), config.settings()
     parser.known_flags = [*own_flags, *(_spelled([name]) for name in vars(defaults))]
@@ -58,10 +54,8 @@ def parse_flags(
             raise FatalError(f"{_spelled([name])} is refused: {why}")
     if flags.enable_auto_tool_choice and not flags.tool_call_parser:
         raise FatalError("--enable-auto-tool-choice needs --tool-call-parser")
-    init_parser_plugin(flags)
-    validate_api_server_args(flags)
-    validate_chat_template(flags.chat_template)
-    validate_reasoning_effort_map(flags.reasoning_effort_map)
+    LaunchSubcommand().validate(flags)
+    _load_parsers(flags)
     return flags, defaults
 
 
@@ -78,6 +72,15 @@ def parse_render_flags(
         {name: vars(defaults)[name] for name in given.intersection(NEED_A_DEVICE.split())}
     )
     return flags
+
+
+def _load_parsers(flags: Namespace) -> None:
+    if flags.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(flags.tool_parser_plugin)
+    if flags.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(flags.reasoning_parser_plugin)
+    if flags.enable_auto_tool_choice:  # vLLM's error for an unknown name lists the known ones.
+        ToolParserManager.get_tool_parser(flags.tool_call_parser)
 
 
 def _as_flags(parser: _Parser, file_name: str, settings: Json) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...core.errors import Reason, RequestError, explain
+from ...core.fast_paths import StepAside
 from ..upstream.version import INSTALLED
 
 log = logging.getLogger(__name__)
@@ -29,5 +30,7 @@ def unavailable(what: str) -> RequestError:
 
 
 def cannot_build(error: Exception) -> str:
+    if isinstance(error, StepAside):
+        return str(error)
     log.debug("A part could not be built", exc_info=error)
     return f"it cannot be built on vLLM {INSTALLED} ({explain(error)})"

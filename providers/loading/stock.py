@@ -1,24 +1,25 @@
 """Builds the stock path: vLLM's `ServingRender`, as `vllm launch render` builds it."""
 
+import copy
 from argparse import Namespace
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.openai.models.protocol import BaseModelPath
-from vllm.entrypoints.openai.models.serving import OpenAIModelRegistry
 from vllm.entrypoints.scale_out.render.serving import ServingRender
-from vllm.renderers import BaseRenderer, renderer_from_config
-from vllm.renderers.chat_utils import load_chat_template
-from vllm.renderers.hf import HfRenderer, resolve_chat_template
-from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers import BaseRenderer
 
-from ..upstream.stock.serving import Serving, chat_options, default_template_options, hash_media_as
-from ..upstream.stock.token_routes import tokenize_limit
+from ...core.errors import FatalError
+from ..upstream.stock.app_state import render_app_state
+from ..upstream.stock.serving import keep_masks
 from .adapters import declared_adapters
-from .optional import if_possible
+from .optional import cannot_build, if_possible
 
-WITH_AND_WITHOUT_TOOLS: tuple[object, ...] = ([{}], None)
-"""vLLM may choose another template for a request that has tools."""
+FOLLOWS = {
+    "stock": [
+        "vllm.entrypoints.launchers.render.entry:run_launch_fastapi",
+    ],
+}
 
 
 def skip_model_inspection() -> None:
@@ -40,18 +41,22 @@ def load_config(flags: Namespace, processor_cache_bytes: int) -> VllmConfig:
     skip_model_inspection()
     model_config = engine_args.create_model_config()
     model_config.quantization = None  # Its checks ask for a GPU.
-    return VllmConfig(
-        model_config=model_config,
-        structured_outputs_config=engine_args.create_structured_outputs_config(),
-    )
+    outputs = copy.copy(engine_args.structured_outputs_config)  # It may name a reasoning parser.
+    return VllmConfig(model_config=model_config, structured_outputs_config=outputs)
 
 
-def load_renderer(config: VllmConfig, hash_model: str) -> BaseRenderer:
-    renderer = renderer_from_config(config)
+def load_serving(config: VllmConfig, flags: Namespace, hash_model: str) -> ServingRender:
+    """The result also holds `app_state`, which has vLLM's objects for the other routes."""
+    state = render_app_state(config, flags)
+    serving = state.serving_render
+    serving.app_state = state
+    serving.models.lora_requests.update(declared_adapters(flags))
+    keep_masks(serving)
+    renderer = serving.online_renderer.renderer
     load_processor(renderer)
     if renderer.mm_processor is not None and hash_model != config.model_config.model:
-        hash_media_as(renderer.mm_processor, hash_model)
-    return renderer
+        _hash_media_as(renderer.mm_processor, hash_model)
+    return serving
 
 
 def load_processor(renderer: BaseRenderer) -> None:
@@ -60,38 +65,10 @@ def load_processor(renderer: BaseRenderer) -> None:
         renderer.mm_processor.info.get_hf_processor()
 
 
-def build_serving(flags: Namespace, renderer: BaseRenderer) -> ServingRender:
-    """It also holds `tokenize_limit`, for the routes that are built on it."""
-    config = renderer.model_config
-    names = flags.served_model_name or [flags.model]
-    models = OpenAIModelRegistry(config, [BaseModelPath(name, flags.model) for name in names])
-    models.lora_requests.update(declared_adapters(flags))
-    online = OnlineRenderer(
-        config,
-        renderer,
-        chat_template=load_chat_template(flags.chat_template),
-        default_chat_template_kwargs=default_template_options(flags, config),
-        trust_request_mm_kwargs=flags.trust_request_mm_kwargs,
-        **chat_options(flags, renderer),
-    )
-    serving = Serving(
-        models, online, disabled_thinking_effort=flags.anthropic_disabled_thinking_effort
-    )
-    serving.tokenize_limit = tokenize_limit(flags, config.max_model_len)
-    return serving
+def _hash_media_as(processor: Any, model: str) -> None:
+    try:
+        from ..upstream.media.media_hashes import hash_media_as
 
-
-def takes_chats(online: OnlineRenderer) -> bool:
-    needs_template = isinstance(online.renderer, HfRenderer) and not online.use_harmony
-    return not needs_template or any(chat_templates(online))
-
-
-def chat_templates(online: OnlineRenderer) -> list[str | None]:
-    """The server's Jinja template for a request with tools, and for one without."""
-    renderer, given = online.renderer, online.chat_template
-    if not isinstance(renderer, HfRenderer):
-        return [given]
-    return [
-        resolve_chat_template(renderer.tokenizer, given, tools, model_config=renderer.model_config)
-        for tools in WITH_AND_WITHOUT_TOOLS
-    ]
+        hash_media_as(processor, model)
+    except Exception as error:
+        raise FatalError(f"--hash-model cannot be honoured: {cannot_build(error)}") from None

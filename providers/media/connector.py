@@ -23,6 +23,13 @@ from ..upstream.stock.refusals import blaming_the_request
 from .download import Downloads
 from .image_files import pixel_count
 
+FOLLOWS = {
+    "stock": [
+        "vllm.multimodal.media.connector:MediaConnector.load_from_url",
+        "vllm.multimodal.media.connector:MediaConnector.load_from_url_async",
+    ],
+}
+
 File = bytes | str
 """A media file's bytes. For a clip or a sound, perhaps its data URL, whose type matters."""
 ImageReader = Callable[[ImageMediaIO], MediaIO]

@@ -1,7 +1,7 @@
 """Reads an image's header, and tells whether it says all that vLLM would learn by decoding."""
 
 from io import BytesIO
-from math import prod
+from math import inf, prod
 
 from PIL import Image
 from vllm.multimodal.image import open_image
@@ -20,10 +20,11 @@ class HeaderImageIO(FileIO):
 
     def __init__(self, loader: ImageMediaIO, max_pixels: int) -> None:
         self._loader, self._max_pixels = loader, max_pixels
+        self._max_bytes = loader.get_max_bytes() or inf
 
     def load_bytes(self, data: bytes) -> MediaWithBytes:
         loader = self._loader
-        image = _opened_by_pillow(data, loader)
+        image = _opened_by_pillow(data, loader) if len(data) <= self._max_bytes else None
         if image is None or (pixels := prod(image.media.size)) > self._max_pixels:
             return loader.load_bytes(data)  # vLLM's loader refuses it, in its own words.
         if budget := loader.decoded_budget:

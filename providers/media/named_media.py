@@ -27,6 +27,13 @@ from .image_files import is_damaged, pixel_count
 from .item_files import digest_of, files_of_items, load_again
 from .shared_files import FileFacts, SharedFiles, Size
 
+FOLLOWS = {
+    "uuids": [
+        "vllm.multimodal.processing.inputs:ProcessorInputs.get_mm_hashes",
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._get_cache_missing_items",
+    ],
+}
+
 
 class NamedItem(msgspec.Struct):
     """An item of a prompt that has a uuid."""

@@ -13,6 +13,7 @@ from ...core.settings import Limits
 from ...core.supervision import HEAVY
 from ..loading.adapters import adapter_for, as_request
 from ..loading.optional import if_possible, unavailable
+from ..upstream.followed.known_code import require_known
 from .fast.known_blocks import KnownBlocks
 from .long_text import too_long_to_hash
 from .parsed import Parsed
@@ -67,6 +68,7 @@ class BlockHasher:
 
 
 def _import_hasher() -> Callable[..., Digests]:
+    require_known("block_hashing")
     from ..upstream.blocks.block_hasher import hash_blocks
 
     return hash_blocks

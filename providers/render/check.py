@@ -54,10 +54,8 @@ async def _paths_that_differ(
     paths: tuple[str, ...], render: Render, stock: object
 ) -> tuple[str, ...]:
     """Switches the paths on one by one, and keeps on those that change nothing."""
-    sound = {"inline"}
-    if await render(sound) != stock:
-        return paths
+    sound: set[str] = set()
     for path in paths:
-        if path not in sound and await render(sound | {path}) == stock:
+        if await render(sound | {path}) == stock:
             sound.add(path)
     return tuple(path for path in paths if path not in sound)

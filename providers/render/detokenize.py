@@ -5,14 +5,14 @@ from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest
 
 from ...core.errors import Reason, RequestError
 from ..upstream.stock.refusals import blaming_the_request
-from ..upstream.stock.serving import check_model_name
+from ..upstream.stock.serving import check_model_name, tokenize_limit
 
 _MOST_PARTIAL_TOKENS = 16  # Bytes that make no character would pile up.
 
 
 class Detokenizer:
     def __init__(self, stock: ServingRender) -> None:
-        self._stock, self._max_tokens = stock, stock.tokenize_limit
+        self._stock, self._max_tokens = stock, tokenize_limit(stock)
         self._tokenizer = stock.online_renderer.renderer.tokenizer
         self._max_id = max(self._tokenizer.max_token_id, stock.model_config.get_vocab_size() - 1)
 

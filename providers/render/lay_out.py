@@ -18,6 +18,16 @@ from .run import Run
 if TYPE_CHECKING:
     from .fast.images.layout import ImageLayout
 
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.base:BaseRenderer.process_for_engine",
+        "vllm.renderers.base:BaseRenderer.process_for_engine_async",
+        "vllm.renderers.base:BaseRenderer._process_singleton_async",
+        "vllm.renderers.base:BaseRenderer._process_tokens",
+        "vllm.renderers.base:BaseRenderer._process_tokens_async",
+    ],
+}
+
 _ONLY_TEXT = {"prompt", "prompt_token_ids"}
 
 

@@ -26,6 +26,9 @@ from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, unavailable
 from ..media.urls import has_uuids
+from ..upstream.followed.known_code import require_known
+from ..upstream.stock.serving import tokenize_limit
+from ..upstream.stock.template_settings import lacks_a_template
 from .block_hashes import BlockHasher
 from .detokenize import Detokenizer
 from .fast.build import FastPaths
@@ -67,20 +70,20 @@ class Model:
             from ..upstream.start_up import process_state
 
             process_state.forget_processor_template(config.model_config.tokenizer)
-        if settings.fast_paths:
-            renderer = _load_for_one_thread(config, flags, hash_model)
-        else:
-            renderer = stock.load_renderer(config, hash_model)
-        self.stock = stock.build_serving(flags, renderer)
+        load = _load_for_one_thread if settings.fast_paths else stock.load_serving
+        self.stock = load(config, flags, hash_model)
+        renderer = self.stock.online_renderer.renderer
+        self._tokenize_limit = tokenize_limit(self.stock)
         self._guard(renderer, count_limit=None)
         if settings.models:
             process_state.give_own_parser(self.stock.online_renderer)
+            process_state.give_own_parser(self.stock.app_state.online_derenderer)
         self.info = describe(self.stock, hash_model)
         self.info.hashing = hashing_of(flags, config)
 
         self.name = self.info.served_names[0]
         self._declared = dict(self.stock.models.lora_requests)
-        if not stock.takes_chats(self.stock.online_renderer):
+        if if_possible("the check for a chat template", partial(lacks_a_template, self.stock)):
             log.warning(
                 "%s has no chat template, so chats will be refused. See --chat-template", self.name
             )
@@ -101,7 +104,7 @@ class Model:
         self._counting_pipelines: dict[float, Pipeline] = {}
         self.set_paths_off(with_dependents(self.fast.off))
         self.detokenizer = Detokenizer(self.stock)
-        self.vllm_routes = VllmRoutes(self.stock, flags, settings.limits)
+        self.vllm_routes = VllmRoutes(self.stock, settings.limits)
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
@@ -112,7 +115,7 @@ class Model:
         """
         if self._refuses_uuids and has_uuids(self.reader.plain_body(request)):
             raise unavailable("Media with a uuid")
-        if request.only_tokens and not self.stock.tokenize_limit:
+        if request.only_tokens and not self._tokenize_limit:
             return await self._count(request, run)
         try:
             return await self.pipeline.render(request, run)
@@ -143,10 +146,10 @@ class Model:
             return Stages(serving, self._named_media, self.fast)
 
         inline = self.fast.build("inline", stages)
-        return Pipeline(serving, self.reader, inline, self._hasher, self._options)
+        return Pipeline(serving, self.reader, inline, self.fast.native, self._hasher, self._options)
 
     def _guard(self, renderer: BaseRenderer, count_limit: float | None) -> None:
-        arguments = renderer, self.settings.limits, self.stock.tokenize_limit, count_limit
+        arguments = renderer, self.settings.limits, self._tokenize_limit, count_limit
         if_possible("the guard of the slow tokenizer", partial(guard_tokenizer, *arguments))
 
     def set_paths_off(self, paths_off: dict[str, str]) -> None:
@@ -166,12 +169,13 @@ class Model:
         known.update(self._declared | wanted)
 
     def _share_named_media(self) -> "NamedMedia":
+        require_known("uuids")
         from ..media.named_media import NamedMedia
 
         return NamedMedia(self.stock.online_renderer.renderer, self.settings.uuid_cache_bytes)
 
 
-def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) -> BaseRenderer:
+def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) -> ServingRender:
     """Saves the threads and tokenizer copies that vLLM needs to render several requests at once."""
 
     def few_copies() -> AbstractContextManager[None]:
@@ -182,10 +186,10 @@ def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) 
     def no_threads() -> None:
         from ..upstream.start_up import sharing
 
-        sharing.copy_once_for_processors(renderer)
-        sharing.run_without_threads(renderer)
+        sharing.copy_once_for_processors(serving.online_renderer.renderer)
+        sharing.run_without_threads(serving.online_renderer.renderer)
 
     with if_possible("sharing the tokenizer", few_copies) or nullcontext():
-        renderer = stock.load_renderer(config, hash_model)
+        serving = stock.load_serving(config, flags, hash_model)
     if_possible("skipping vLLM's thread pools", no_threads)
-    return renderer
+    return serving

@@ -43,8 +43,10 @@ class OptionalFields:
                 result.text = self._text(result)
             if request.want_generation:
                 result.set_by_client = _set_by_client(settings)
-            if result.features and parsed.payload == "metadata":
-                result.features["kwargs_data"] = None  # See `mm_payload_for`.
+            if result.features and parsed.payload != "tensors":  # vLLM may have given more.
+                result.features["kwargs_data"] = None
+            if result.features and parsed.payload in ("none", "source"):
+                result.features["mm_metadata"] = None
             if result.features and parsed.payload in ("source", "tensors"):
                 result.uuids = run.media.image_uuids
             if result.features and parsed.payload == "source":

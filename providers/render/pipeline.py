@@ -12,13 +12,15 @@ from ...core.requests import RenderRequest
 from ...core.results import Rendered
 from ..upstream.stock.refusals import blaming_the_request, from_exception
 from ..upstream.stock.serving import render_whole
-from ..upstream.stock.token_routes import tokenize_whole, without_limit
+from ..upstream.stock.token_routes import tokenize_whole
 from .block_hashes import BlockHasher
 from .options import OptionalFields
 from .read import Reader
 from .run import Run
+from .slow_tokenizer import tokenizing_with
 
 if TYPE_CHECKING:
+    from .fast.native_tokenizer import NativeTokenizer
     from .stages import Stages
 
 
@@ -28,12 +30,13 @@ class Pipeline:
         stock: ServingRender,
         reader: Reader,
         stages: "Stages | None",
+        native: "NativeTokenizer | None",
         hasher: BlockHasher,
         options: OptionalFields,
     ) -> None:
-        """With no `stages`, stock vLLM renders every request."""
+        """With no `stages`, stock vLLM renders every request, though perhaps on `native`."""
         self._stock, self._reader, self._stages = stock, reader, stages
-        self._hasher, self._options = hasher, options
+        self._native, self._hasher, self._options = native, hasher, options
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
@@ -52,7 +55,7 @@ class Pipeline:
             laid_out = []
             if spec := await call.until_prompt_is_needed():
                 conversation = await stages.converser.converse(spec, parsed, run)
-                for_media = without_limit(spec) if request.only_tokens else spec
+                for_media = spec.without_limit() if request.only_tokens else spec
                 for text in await stages.templater.apply(spec, conversation, parsed, run):
                     limits = spec.tokenize_params
                     tokens = stages.tokenizer.tokenize(text, limits, parsed.cached, run)
@@ -64,10 +67,11 @@ class Pipeline:
 
     async def _run_stock(self, request: RenderRequest, run: Run) -> list[Rendered]:
         run.media.begin_render(request.attachments, None)
-        run = replace(run, paths=frozenset())
+        run = replace(run, paths=run.paths & {"tokenizer"})
         parsed = await self._reader.read(request, run)
         run.media.cache_salt = parsed.cache_salt
-        with blaming_the_request():
+        faster = self._native.for_vllm(run) if self._native and run.paths else None
+        with blaming_the_request(), tokenizing_with(faster):
             if request.only_tokens:
                 results = await tokenize_whole(self._stock, parsed.body)
             else:

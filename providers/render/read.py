@@ -15,7 +15,7 @@ from ...core.settings import MIB, Limits, RenderSettings
 from ..media.connector import current_media
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.stock.refusals import blaming_the_request, from_validation
-from ..upstream.stock.serving import mm_payload_for, validator_for
+from ..upstream.stock.serving import payload_fields, validator_for
 from .memory.conversation_cache import NOT_CACHED, CachedConversation, ConversationCache
 from .parsed import Parsed
 from .run import Run
@@ -66,7 +66,7 @@ class Reader:
             with blaming_the_request():
                 await embed_media(body, self._config, self._settings.limits)
         parsed = self._validate(request, body, may_wait)
-        if run.paths:
+        if "inline" in run.paths:
             parsed.cached = self._find_by_prefix(request, parsed)
         return parsed
 
@@ -99,7 +99,7 @@ class Reader:
         if not payload and "mm_payload" not in body and body.get("return_mm_kwargs") is None:
             payload = self._settings.default_mm_payload
         if payload:
-            body["mm_payload"] = mm_payload_for(payload)
+            body.update(payload_fields(payload))
         is_text = _check_settings(body, self._settings.limits)
         with blaming_the_request():
             try:
@@ -113,7 +113,7 @@ class Reader:
             check_offsets(prompts, self._config.max_model_len, self._settings.limits)
         return Parsed(
             validated,
-            payload or validated.mm_payload,
+            payload or vars(validated).get("mm_payload", "tensors"),
             may_wait,
             validated,
             has_odd_settings=not is_text,

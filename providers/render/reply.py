@@ -9,9 +9,9 @@ from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from ...core.requests import RenderRequest
 from ...core.results import Rendered
-from ..upstream.calls.paused_call import PausedCall, pausing
+from ..upstream.calls.paused_call import PausedCall, TokensCall, pausing
 from ..upstream.stock.serving import render_whole
-from ..upstream.stock.token_routes import TokensCall, tokenize_whole
+from ..upstream.stock.token_routes import tokenize_whole
 from .fast.build import DirectReply
 from .parsed import Parsed
 from .run import Run

@@ -1,6 +1,10 @@
 """Guards the stock tokenizer, which takes a microsecond and 250 bytes for each byte of text."""
 
+import copy
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from math import inf
 from typing import Any
 
@@ -11,13 +15,24 @@ from ...core.limits import past_limit
 from ...core.packed_ids import pack
 from ...core.requests import Json
 from ...core.settings import MIB, Limits
-from ..media.connector import current_media
+from ..media.connector import RequestMedia, current_media
 from .long_text import PromptEncoder, is_far_over, past_the_context
 
 _SECONDS_A_CHARACTER = 1e-6
 _BYTES_A_TOKEN = 8
 _LONG_COUNT_CHARS = 1 << 16
 _PROMPTS_WITH_OFFSETS = 2
+_REPLACEMENT: ContextVar[Any] = ContextVar("tokenizer", default=None)
+
+
+@contextmanager
+def tokenizing_with(tokenizer: Any) -> Iterator[None]:
+    """Inside, a guarded renderer tokenizes prompts with this one. None leaves it its own."""
+    before = _REPLACEMENT.set(tokenizer)
+    try:
+        yield
+    finally:
+        _REPLACEMENT.reset(before)
 
 
 def guard_tokenizer(
@@ -29,6 +44,8 @@ def guard_tokenizer(
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
     def encode(text: str, add_special_tokens: bool = False) -> bytes:
+        if (faster := _REPLACEMENT.get()) is not None:
+            return pack(faster(text, add_special_tokens=add_special_tokens)["input_ids"])
         return pack(tokenizer.encode(text, add_special_tokens=add_special_tokens))
 
     def count(text: str) -> int:
@@ -46,7 +63,8 @@ def guard_tokenizer(
 
     def check(prompt: Json, params: TokenizeParams) -> None:
         """Gives the prompt its IDs, if it is a long one that is only to be counted."""
-        text = prompt["prompt"]
+        if "prompt_token_ids" in prompt or type(text := prompt.get("prompt")) is not str:
+            return
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         is_whole = params.truncate_prompt_tokens is None
         is_a_count = is_whole and count_limit is not None and not params.return_token_offsets
@@ -61,16 +79,27 @@ def guard_tokenizer(
         if params.return_token_offsets:
             check_offsets([text], context, limits)
 
-    def guarded(method: Any) -> Any:
-        def tokenize_checked(prompt: Json, params: TokenizeParams) -> Any:
-            if "prompt_token_ids" not in prompt and type(prompt.get("prompt")) is str:
-                check(prompt, params)
-            return method(renderer, prompt, params)
+    def tokenize(prompt: Json, params: TokenizeParams) -> Json:
+        check(prompt, params)
+        own = renderer
+        if (faster := _REPLACEMENT.get()) is not None:
+            own = copy.copy(renderer)  # No parser or processor is to get that tokenizer.
+            own.tokenizer = faster
+        return type(renderer).tokenize_prompt(own, prompt, params)
 
-        return tokenize_checked
+    async def tokenize_async(prompt: Json, params: TokenizeParams) -> Json:
+        if _REPLACEMENT.get() is not None:  # vLLM's threads are bound to its own tokenizer.
+            return tokenize(prompt, params)
+        check(prompt, params)
+        return await type(renderer).tokenize_prompt_async(renderer, prompt, params)
 
-    renderer.tokenize_prompt = guarded(type(renderer).tokenize_prompt)
-    renderer.tokenize_prompt_async = guarded(type(renderer).tokenize_prompt_async)
+    def try_out() -> None:
+        """If vLLM has changed too much for the guard, this raises, and no request meets it."""
+        RequestMedia(limits).begin_render({}, None)
+        tokenize({"prompt": "a"}, TokenizeParams(max_total_tokens=context))
+
+    copy_context().run(try_out)
+    renderer.tokenize_prompt, renderer.tokenize_prompt_async = tokenize, tokenize_async
 
 
 def check_offsets(prompts: list[Any], context: int, limits: Limits) -> None:

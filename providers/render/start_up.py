@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from ...core.errors import RequestError, explain
-from ...core.fast_paths import FAST_PATHS, with_dependents
+from ...core.fast_paths import ALL_PATHS, with_dependents
 from ...core.requests import RenderRequest
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
@@ -27,19 +27,22 @@ async def check_fast_paths(model: Model) -> dict[str, str]:
     tokenizer = model.stock.online_renderer.renderer.tokenizer
     added_tokens = [] if "tokenizer" in check.off else list(tokenizer.get_added_vocab())
     used: set[str] = set()
+    for request in text_checks(added_tokens, model.info.max_model_len):
+        await check.compare(request, {"tokenizer"})  # It also serves vLLM's own renderer.
     for request in _text_requests(model, added_tokens):
         if run := await check.compare(request):
             used.update(run.report.fast_paths)
+    check.off = with_dependents(check.off)
     for path in {"tokenizer", "reply", "template", "history", "block_hashes"} - used:
         check.off.setdefault(path, "the start-up check rendered no request that takes it")
-    if "image" in model.info.modalities:
+    if "image" in model.info.modalities and "inline" not in check.off:
         await _check_images(model, check)
     return with_dependents(check.off)
 
 
 async def warm_up(model: Model) -> None:
     """Pays for first-use imports and compilation. A model may refuse any of these requests."""
-    paths = set(FAST_PATHS).difference(model.info.paths_off)
+    paths = model.paths_on
     requests = _text_requests(model, [])
     if "image" in model.info.modalities:
         Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
@@ -64,9 +67,9 @@ class _Check:
         self._model = model
         self.off = dict(model.info.paths_off)
 
-    async def compare(self, request: RenderRequest) -> Run | None:
+    async def compare(self, request: RenderRequest, among: Set[str] = ALL_PATHS) -> Run | None:
         """Switches off the paths that get this request wrong. Gives its run, unless refused."""
-        if "inline" in self.off:
+        if not (paths := among - with_dependents(self.off).keys()):
             return None
         request = replace(request, request_id="check")
         runs: list[Run] = []
@@ -80,7 +83,7 @@ class _Check:
                 run.faults.clear()
                 return error.status
 
-        paths, began_at = set(FAST_PATHS).difference(with_dependents(self.off)), time()
+        began_at = time()
         outcome = await render(paths)
         for path in (await judge(Answer(outcome, paths, began_at), render)).paths_at_fault:
             self.off[path] = _reason(path, runs)

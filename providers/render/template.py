@@ -11,6 +11,15 @@ from .memory.plain_data import copied
 from .parsed import Parsed
 from .run import Run
 
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.base:BaseRenderer.render_prompt",
+        "vllm.renderers.base:BaseRenderer._render_prompt_async",
+        "vllm.renderers.base:BaseRenderer.render_prompts",
+        "vllm.renderers.base:BaseRenderer.render_prompts_async",
+    ],
+}
+
 
 class FastTemplate(Protocol):
     def render(

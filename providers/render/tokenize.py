@@ -6,16 +6,29 @@ from typing import TYPE_CHECKING
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ...core.requests import Json
+from ..upstream.encoders.tokenizers import tokenizes_plainly
 from .memory.conversation_cache import CachedConversation
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.tokenizer import FastTokenizer
+    from .fast.native_tokenizer import NativeTokenizer
+
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.base:BaseRenderer.tokenize_prompts_async",
+        "vllm.renderers.base:BaseRenderer._tokenize_singleton_prompt",
+        "vllm.renderers.base:BaseRenderer._tokenize_singleton_prompt_async",
+    ],
+}
 
 
 class Tokenizer:
-    def __init__(self, renderer: BaseRenderer, fast: "FastTokenizer | None") -> None:
-        self._renderer, self._fast = renderer, fast
+    def __init__(self, renderer: BaseRenderer, native: "NativeTokenizer | None") -> None:
+        self._renderer, self._fast = renderer, None
+        if native and tokenizes_plainly(renderer):
+            from .fast.tokenizer import FastTokenizer
+
+            self._fast = FastTokenizer(renderer, native)
 
     def tokenize(
         self, prompt: Json, params: TokenizeParams, cached: CachedConversation, run: Run
@@ -23,13 +36,13 @@ class Tokenizer:
         """The prompt's text may be a list of pieces."""
         start, text = perf_counter(), prompt.get("prompt")
         if type(text) in (str, list) and "prompt_token_ids" not in prompt:
-            ids = None
+            fields = None
             if self._fast:
-                ids = run.attempt("tokenizer", self._fast.encode, text, params, cached, run)
-            if ids is None:
+                fields = run.attempt("tokenizer", self._fast.encode, text, params, cached, run)
+            if fields is None:
                 prompt["prompt"] = "".join(text) if type(text) is list else text
             else:
-                prompt.update(prompt="", prompt_token_ids=ids)  # No reply holds the text.
+                prompt.update(fields, prompt="")  # No reply holds the text.
         # vLLM only truncates, pads and checks a prompt that already has its IDs.
         prompt = self._renderer.tokenize_prompt(prompt, params)
         run.report.seconds["tokenize"] = perf_counter() - start

@@ -1,6 +1,5 @@
 """The HTTP routes that render nothing, and which vLLM's own code answers alone."""
 
-from argparse import Namespace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -21,8 +20,8 @@ _SECONDS_A_REPLAYED_TOKEN = 1.5e-4  # For each chunk, a parser reads the whole a
 
 
 class VllmRoutes:
-    def __init__(self, stock: ServingRender, flags: Namespace, limits: Limits) -> None:
-        self._stock, self._flags, self._limits = stock, flags, limits
+    def __init__(self, stock: ServingRender, limits: Limits) -> None:
+        self._stock, self._flags, self._limits = stock, stock.app_state.args, limits
 
     async def answer(self, path: str, text: bytes, run: Run) -> bytes:
         if path == "/tokenizer_info" and not self._flags.enable_tokenizer_info_endpoint:
@@ -45,6 +44,6 @@ class VllmRoutes:
         def build() -> "DecodingRoutes":
             from ..upstream.stock.decoding_routes import DecodingRoutes
 
-            return DecodingRoutes(self._stock, self._flags)
+            return DecodingRoutes(self._stock)
 
         return if_possible("/detokenize and the derender routes", build)

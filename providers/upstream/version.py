@@ -6,10 +6,11 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from ...core.errors import FatalError
+from .followed.known_code import tested_digests
 
 log = logging.getLogger(__name__)
 
-TESTED = ("0.33.0", "0.34.0", "0.35.0")
+TESTED = tuple(sorted(tested_digests(), key=Version))
 INSTALLED = Version(version("vllm"))
 
 
@@ -21,7 +22,7 @@ def at_least(major: int, minor: int) -> bool:
 def warn_if_untested() -> None:
     if INSTALLED.public not in TESTED:
         log.warning(
-            "vLLM %s is untested; the tested versions are %s. "
+            "vLLM %s is untested, so some fast paths may be off; the tested versions are %s. "
             "Run `tokenside verify` against an engine before you rely on it",
             INSTALLED,
             ", ".join(TESTED),

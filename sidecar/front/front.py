@@ -12,10 +12,10 @@ from ...core.settings import QueueSettings, RenderSettings
 from ...serving.calls import Call
 from ..ipc.frames import Follow, Work
 from . import metrics
-from .adapter_lists import AdapterLists
 from .audit_sampler import AuditSampler
 from .backlog import Job
 from .conversation_key import conversation_key
+from .engines import Engines
 from .model_folder import ReadModels, follow_folder
 from .parent_link import ParentLink
 from .pool import Pool
@@ -41,7 +41,7 @@ class Front:
         self.models = ServedModels(self._metrics)
         self._coming: list[ModelInfo] = []
         """The models of the workers that are warming up after a change."""
-        self._lists = AdapterLists(queue.lora_from, queue.lora_api_key, self._follow_adapters)
+        self._engines = Engines(queue.lora_from, queue.lora_api_key, self._follow_adapters)
         self._parent = ParentLink(settings, files)
         self._pool = Pool(self._parent, settings.workers, queue)
         self._watchdog = Watchdog(self._pool, queue, self.models, set_healthy)
@@ -55,11 +55,12 @@ class Front:
             name = failed.file if settings.models else self._files[0].model(settings.vllm_args)
             raise failed_start(name or settings.models or "the model", failed.step, failed.why)
         self.models.replace(outcome.models)
-        await asyncio.gather(self._pool.start(), self._lists.refresh())
+        await asyncio.gather(self._pool.start(), self._engines.refresh())
         freeze_heap()
 
     async def watch(self) -> None:
-        jobs = [self._parent.watch(), self._watchdog.watch(), self._lists.watch()]
+        engines = self._engines.watch(lambda: self.models.loaded)
+        jobs = [self._parent.watch(), self._watchdog.watch(), engines]
         if self._settings.models:
             jobs.append(follow_folder(self._read_models, self._files, self._change))
         watchers = list(map(asyncio.create_task, jobs))
@@ -120,9 +121,9 @@ class Front:
         return has_switched
 
     def _follow_adapters(self) -> None:
-        self.models.adapters = self._lists.by_model(self.models.loaded)
-        self._pool.tell_all(Follow(0, self._lists.by_model(self._coming) | self.models.adapters))
-        for url in self._lists.strangers(self.models.loaded + self._coming):
+        self.models.adapters = self._engines.by_model(self.models.loaded)
+        self._pool.tell_all(Follow(0, self._engines.by_model(self._coming) | self.models.adapters))
+        for url in self._engines.strangers(self.models.loaded + self._coming):
             log.warning("%s lists no model that is served here. Is a served name missing?", url)
 
     def _close(self) -> None:

@@ -3,6 +3,7 @@
 from functools import partial
 from importlib.metadata import version
 
+import msgspec
 from aiohttp import web
 
 from tokenside.v1 import render_pb2
@@ -12,7 +13,7 @@ from ...core.fast_paths import FAST_PATHS
 from ...core.json_text import write
 from ...core.model_files import ModelFile
 from ...core.results import ModelInfo
-from ...core.routes import GRPC_METHODS, SIDECAR_ROUTES
+from ...core.routes import FINGERPRINT_PATH, GRPC_METHODS, SIDECAR_ROUTES
 from ...core.settings import QueueSettings, RenderSettings, ServerSettings
 from ...serving.calls import Call
 from ...serving.grpc_server import Unary
@@ -22,6 +23,10 @@ from ...serving.model_list import model_info, models_response
 from ...serving.server import Server
 from .front import Front
 from .model_folder import ReadModels
+
+
+class _ModelQuery(msgspec.Struct):
+    model: str | None = None
 
 
 async def serve(
@@ -50,6 +55,9 @@ async def serve(
         return models_response(*map(model_info, front.models.described()))
 
     async def route(path: str, call: Call, body: bytes) -> bytes:
+        if path == FINGERPRINT_PATH:
+            front.models.check_there_is_one()
+            return _render_fingerprint(body, front.models.described())
         return vllm_version if path == "/version" else await front.answer(path, call, body)
 
     async def call_route(call: Call, request: bytes) -> bytes:
@@ -76,6 +84,20 @@ def _named(name: str, served: list[ModelInfo]) -> ModelInfo:
         if not name or name in (*model.served_names, *model.loras):
             return model
     raise RequestError(f"The model `{name}` does not exist.", "model", Reason.MODEL_NOT_FOUND)
+
+
+def _render_fingerprint(query: bytes, served: list[ModelInfo]) -> bytes:
+    try:
+        name = msgspec.json.decode(query, type=_ModelQuery).model
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"The body must be an object with a model's name: {error}") from None
+    if not name and len(served) > 1:
+        raise RequestError("There are several models. Name one, as in ?model=NAME.", "model")
+    model = _named(name or "", served)
+    if model.render_fingerprint is None:
+        message = f"vLLM {model.vllm_version} gives no render fingerprint for this model."
+        raise RequestError(message, None, Reason.ROUTE_NOT_FOUND)
+    return write(model.render_fingerprint)
 
 
 def _described(info: ModelInfo) -> render_pb2.GetModelInfoResponse:

@@ -58,7 +58,7 @@ def fill_prompt(prompt: RenderedPrompt, result: Rendered) -> None:
     if result.generation is not None:
         rest, generation = dict(result.generation), prompt.generation
         generation.sampling_params_json = _json(rest.pop("sampling_params"))
-        generation.parse_context_json = _json(rest.pop("parse_context"))
+        generation.parse_context_json = _json(rest.pop("parse_context", None))
         generation.request_json = _json(rest)
         generation.set_by_client.extend(result.set_by_client)
 

@@ -29,14 +29,18 @@ _IN_EVERY_FORM = ("prose", "arguments", "tiny messages")
 _FORMS = {"chat": dict, "messages": as_anthropic, "responses": as_responses}
 
 
-async def kept_over_budget(setup):
-    from tokenside.providers.media.connector import RequestMedia
+def load(setup):
     from tokenside.providers.render.model import Model
-    from tokenside.providers.render.run import Run
 
     name, flags, _ = SETUPS[setup]
-    settings = RenderSettings((folder(name), *flags), cache_mb=_CACHE_MB)
-    model = Model(settings, lambda _: None)
+    return Model(RenderSettings((folder(name), *flags), cache_mb=_CACHE_MB), lambda _: None)
+
+
+async def kept_over_budget(setup, model):
+    from tokenside.providers.media.connector import RequestMedia
+    from tokenside.providers.render.run import Run
+
+    settings = model.settings
     paths = frozenset(FAST_PATHS).difference(model.info.paths_off)
 
     async def send(api, *messages, **fields):
@@ -72,10 +76,10 @@ async def kept_over_budget(setup):
         yield f"{api}: {kind}", held / settings.cache_bytes("conversations")
 
 
-async def main():
-    print(json.dumps({kind: share async for kind, share in kept_over_budget(sys.argv[1])}))
+async def main(setup, model):
+    print(json.dumps({kind: share async for kind, share in kept_over_budget(setup, model)}))
 
 
 if __name__ == "__main__":
     prepare_for_rendering(RenderSettings(()).limits.max_image_pixels)
-    asyncio.run(main())
+    asyncio.run(main(sys.argv[1], load(sys.argv[1])))

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Any
 
+import msgspec
+
+from ....core.engine_match import RenderFingerprint
 from ....core.errors import FatalError, shorten
-from ....core.routes import API_OF_PATH
+from ....core.routes import API_OF_PATH, FINGERPRINT_PATH
 from ..saved import Saved
 
 _ROUTES = {api: path for path, api in API_OF_PATH.items()}
@@ -54,6 +57,9 @@ class Reference:
         status, reply = self._call("/version", None)
         self.version: str | None = reply.get("version") if status == 200 else None
         """None if a proxy keeps that route to itself."""
+        status, reply = self._call(FINGERPRINT_PATH, None)
+        self.fingerprint = msgspec.convert(reply, RenderFingerprint) if status == 200 else None
+        """vLLM has that route since 0.36, with --enable-scale-out."""
         self.renders = self._call("/v1/completions/render", {"prompt": "a"})[0] not in (403, 404)
         """`vllm serve` has the render routes only with --enable-scale-out."""
 

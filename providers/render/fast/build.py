@@ -9,6 +9,7 @@ from ....core.fast_paths import StepAside
 from ....core.results import Rendered
 from ....core.settings import RenderSettings
 from ...loading.optional import cannot_build
+from ...upstream.followed.known_code import require_known
 from ..memory.conversation_cache import ConversationCache
 from .known_blocks import KnownBlocks
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from .history.known_turns import KnownTurns
     from .history.reader import HistoryReader
     from .images.layout import ImageLayout
-    from .tokenizer import FastTokenizer
+    from .native_tokenizer import NativeTokenizer
 
 T = TypeVar("T")
 DirectReply = Callable[[Any, Any, bool], Coroutine[Any, Any, list[Rendered]]]
@@ -31,7 +32,7 @@ class FastPaths:
         self._settings, self._conversations = settings, conversations
         self.off: dict[str, str] = {}
         """The fast paths that were not built, each with its reason."""
-        self.tokenizer = self.build("tokenizer", self._tokenizer)
+        self.native = self.build("tokenizer", self._native_tokenizer)
         self.reply = self.build("reply", self._reply)
         self.template = self.build("template", self._template)
         history = self.build("history", self._history)
@@ -45,19 +46,20 @@ class FastPaths:
             self.off[path] = "--no-fast-paths"
             return None
         try:
+            if path != "tokenizer":  # Every other path is a part of `inline`.
+                require_known("inline")
             return import_and_build()
-        except StepAside as reason:
-            self.off[path] = str(reason)
         except Exception as error:
             self.off[path] = cannot_build(error)
         return None
 
-    def _tokenizer(self) -> "FastTokenizer":
-        from .tokenizer import FastTokenizer
+    def _native_tokenizer(self) -> "NativeTokenizer":
+        from .native_tokenizer import NativeTokenizer
 
-        return FastTokenizer(self._online.renderer)
+        return NativeTokenizer(self._online.renderer.tokenizer)
 
     def _reply(self) -> DirectReply:
+        require_known("reply")
         from ...upstream.calls.direct_reply import render_directly
 
         if self._online.model_config.is_encoder_decoder:
@@ -67,11 +69,14 @@ class FastPaths:
     def _template(self) -> "FastTemplate":
         from ...upstream.conversations.conversation import encoder_of
 
-        match encoder_of(self._online):
+        if (encoder := encoder_of(self._online)) is None:
+            raise StepAside("the model applies its template in its own way")
+        require_known(f"template/{encoder}")
+        match encoder:
             case "jinja":
                 from .templates.jinja import JinjaTemplate
 
-                return JinjaTemplate(self._online)
+                return JinjaTemplate(self._stock)
             case "deepseek_v4":
                 from .templates.deepseek import DeepSeekTemplate
 
@@ -84,24 +89,31 @@ class FastPaths:
                 from .templates.mistral import MistralTemplate
 
                 return MistralTemplate(self._online)
-        raise StepAside("the model applies its template in its own way")
 
     def _history(self) -> "tuple[HistoryReader, KnownTurns | None]":
+        require_known("history")
         from ...upstream.conversations.conversation import encoder_of
         from .history.known_turns import KnownTurns
         from .history.reader import HistoryReader
 
         if (encoder := encoder_of(self._online)) is None:
             raise StepAside("the model reads messages in its own way")
+        if encoder == "harmony":  # vLLM's Harmony prompt is made in steps, even with no `template`.
+            require_known("template/harmony")
         turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
         return HistoryReader(self._stock, self._settings, self._conversations), turns
 
     def _blocks(self) -> KnownBlocks:
+        require_known("block_hashing")
+        require_known("block_hashes")
         from ...upstream.blocks import block_hasher  # noqa: F401  Without it there is nothing to resume.
 
         return KnownBlocks()
 
     def _layout(self) -> "ImageLayout":
+        if self._online.renderer.mm_processor is None:
+            raise StepAside("the model takes no images")
+        require_known("image_layout")
         from .images.layout import ImageLayout
 
         limits, cache_bytes = self._settings.limits, self._settings.cache_bytes("layouts")

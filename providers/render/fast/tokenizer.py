@@ -1,55 +1,47 @@
-"""The `tokenizer` fast path: fastokens, built from the loaded tokenizer's own definition."""
+"""The `tokenizer` fast path inside `inline`, where it also resumes a conversation's last text."""
 
 from math import inf
 from sys import getsizeof
 
-import fastokens
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds, pack
-from ...upstream.encoders.tokenizers import require_plain_tokenizer
+from ....core.requests import Json
+from ...upstream.encoders.tokenizers import truncation_keeps_special_tokens
 from ..long_text import PromptEncoder, context_of, past_the_context
 from ..memory.conversation_cache import CachedConversation
 from ..run import Run
-from .cuts import Cuts
+from .native_tokenizer import NativeTokenizer
 from .segments import Segments
+
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.params:TokenizeParams",
+        "vllm.renderers.base:BaseRenderer._tokenize_prompt",
+        "vllm.renderers.base:BaseRenderer._tokenize_text_prompt",
+        "vllm.renderers.hf:tokenize_prompt",
+        "vllm.renderers.hf:BaseHfRenderer._tokenize_prompt",
+    ],
+}
 
 _PIECE_CHARS = 4096
 _AS_IT_IS = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
 
 
 class FastTokenizer:
-    def __init__(self, renderer: BaseRenderer) -> None:
-        """Raises `StepAside` if this tokenizer cannot be replaced."""
-        require_plain_tokenizer(renderer)
-        if renderer.model_config.is_encoder_decoder:
-            raise StepAside("the model has an encoder")
-        self._renderer = renderer
-        tokenizer = self._stock = renderer.tokenizer
-        backend = tokenizer.backend_tokenizer
-        try:
-            self._native = fastokens.Tokenizer.from_json_str(backend.to_str())
-        except ValueError as error:
-            raise StepAside(f"fastokens cannot load this tokenizer: {error}") from error
-        self._native.no_truncation()
-        self._native.no_padding()
-        self._native.enable_segment_cache(0)  # It would serve all cache salts alike.
-        self._split_special = bool(tokenizer.split_special_tokens)
-        self._cut_left = tokenizer.truncation_side == "left"
-        # The first call also builds 50 MB of tables, which the workers then share.
-        wrapped = self._native.encode_batch_flat(["a"], True)[0]
-        self._before, bare, self._after = wrapped.partition(self._encode_natively("a"))
-        if not bare:
-            raise StepAside("the tokenizer does more than put its special tokens around a text")
-        normalizes = str(backend.normalizer) not in ("None", "Sequence(normalizers=[])")
-        added = [] if self._split_special else self._native.added_tokens()
-        self._segments = Segments(Cuts(added, normalizes))
+    def __init__(self, renderer: BaseRenderer, native: NativeTokenizer) -> None:
+        self._renderer, self._stock, self._native = renderer, renderer.tokenizer, native
+        self._keeps_special_tokens = truncation_keeps_special_tokens(renderer)
+        self._segments = Segments(native.cuts())
 
     def encode(
         self, text: str | list[str], params: TokenizeParams, cached: CachedConversation, run: Run
-    ) -> PackedIds:
-        """`text` may be a list of pieces. Those that the last request had keep their tokens."""
+    ) -> Json:
+        """The fields that tokenizing adds to a prompt.
+
+        `text` may be a list of pieces. Those that the last request had keep their tokens.
+        """
         truncating = params.truncate_prompt_tokens is not None
         if truncating and (params.return_token_offsets or params.needs_detokenization):
             raise StepAside("offsets" if params.return_token_offsets else "echo")
@@ -58,7 +50,7 @@ class FastTokenizer:
 
         def encode_whole(segment: str) -> bytes:
             try:
-                return self._encode_natively(segment)
+                return self._native.encode(segment)
             except ValueError:  # A byte with no token, which the stock tokenizer drops.
                 run.stepped_aside("tokenizer", "text")
                 prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
@@ -67,17 +59,17 @@ class FastTokenizer:
         encode = PromptEncoder(encode_whole, context_of(params), run.media, run.count_limit).encode
         most_bytes = 4 * limit if limit and not truncating else inf
         ids = self._segments.encode(pieces, encode, most_bytes, own_bytes, cached, run.report)
-        before, after = (self._before, self._after) if params.add_special_tokens else (b"", b"")
-        data = b"".join([before, *ids, after])
-        if limit is not None and len(data) > 4 * limit:
-            # Without `truncating`, the limit is one past the context, and vLLM refuses next.
-            if (room := 4 * limit - len(before + after)) <= 0:
-                raise StepAside("truncation")
-            bare = data[len(before) : len(data) - len(after)]
-            return PackedIds(before + (bare[-room:] if self._cut_left else bare[:room]) + after)
+        # Without `truncating`, the limit is one past the context, and vLLM refuses next.
+        data = self._native.finish(ids, params.add_special_tokens, limit)
         if params.return_token_offsets and not (limit and len(data) == 4 * limit):
             raise StepAside("offsets")  # Only now, so that a refusal costs little.
-        return PackedIds(data)
+        fields: Json = {"prompt_token_ids": PackedIds(data)}
+        vllm_truncates = truncating and params.truncation_side is not None
+        if vllm_truncates and params.add_special_tokens and self._keeps_special_tokens:
+            before, after = len(self._native.before) // 4, len(self._native.after) // 4
+            bare = len(data) // 4 - before - after
+            fields["prompt_special_tokens_mask"] = [1] * before + [0] * bare + [1] * after
+        return fields
 
     def _checked_pieces(
         self, text: str | list[str], params: TokenizeParams
@@ -94,11 +86,3 @@ class FastTokenizer:
         whole = params.apply_pre_tokenization(self._stock, {"prompt": text})["prompt"]
         pieces = [whole[at : at + _PIECE_CHARS] for at in range(0, len(whole), _PIECE_CHARS)]
         return pieces or [""], sum(map(getsizeof, pieces))
-
-    def _encode_natively(self, text: str) -> bytes:
-        try:
-            return self._native.encode_batch_flat([text], False, self._split_special)[0]
-        except BaseException as error:
-            if isinstance(error, Exception):
-                raise
-            raise RuntimeError("fastokens panicked") from error  # A panic is no `Exception`.

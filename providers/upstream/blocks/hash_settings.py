@@ -9,7 +9,14 @@ from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 
 from ....core.requests import BlockHashing
+from ..followed.known_code import require_known
 from ..version import at_least
+
+FOLLOWS = {
+    "block_size": [
+        "vllm.v1.core.kv_cache_utils:resolve_kv_cache_block_sizes",
+    ],
+}
 
 _MODELS_OF_COMMON_LAYERS = "vllm.model_executor.models."
 """A model elsewhere, such as DeepSeek V4, may bring kinds of cache of its own."""
@@ -24,6 +31,7 @@ def hashing_by_flags(flags: Namespace, config: VllmConfig, speculative: Any) -> 
     An engine hashes at the greatest common divisor of the block sizes of its kinds of cache. Where
     there are several kinds, those sizes depend on its device and its kernels.
     """
+    require_known("block_size")
     models = [config.model_config, speculative and speculative.draft_model_config]
     has_one_kind = (
         all(map(_has_only_full_attention, filter(None, models)))

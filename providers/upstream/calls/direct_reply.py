@@ -23,6 +23,19 @@ from ..stock.refusals import unless_refused
 from ..stock.serving import check_model_name, features_as_json, settings_as_json, span_as_json
 from ..version import at_least
 
+FOLLOWS = {
+    "reply": [
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_chat_request",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_completion_request",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender._extract_mm_features",
+        "vllm.entrypoints.scale_out.token_in_token_out.mm_features:extract_mm_features",
+        "vllm.entrypoints.scale_out.token_in_token_out.protocol:GenerateRequest",
+        "vllm.entrypoints.scale_out.token_in_token_out.protocol:RenderedGenerateRequest",
+        "vllm.entrypoints.scale_out.token_in_token_out.protocol:MultiModalFeatures",
+        "vllm.entrypoints.scale_out.token_in_token_out.protocol:PlaceholderRangeInfo",
+    ],
+}
+
 Body: TypeAlias = ChatCompletionRequest | CompletionRequest
 _Reply = protocol.RenderedGenerateRequest if at_least(0, 35) else protocol.GenerateRequest
 _EMPTY_FEATURES: Any = dict.fromkeys(protocol.MultiModalFeatures.model_fields)

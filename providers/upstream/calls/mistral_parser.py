@@ -1,14 +1,28 @@
 """Mistral's output parser, less what it needs only for output. Rendering has it read requests."""
 
+from contextlib import suppress
 from typing import Any
 
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
+from ....core.fast_paths import StepAside
+from ..followed.known_code import require_known
+
+FOLLOWS = {
+    "mistral_parser": [
+        "vllm.parser.mistral",
+        "vllm.parser.engine.streaming_parser_engine:StreamingParserEngine.__init__",
+    ],
+}
+
 
 def lighten_parser(online: OnlineRenderer) -> None:
     """Changes `online` and its renderer, which must be copies."""
-    if online.parser and is_mistral_tokenizer(online.renderer.tokenizer):
+    if not (online.parser and is_mistral_tokenizer(online.renderer.tokenizer)):
+        return
+    with suppress(StepAside):  # The parser as it is gives the same answer, more slowly.
+        require_known("mistral_parser")
         tokenizer = without_special_tokens(online.renderer.tokenizer)
         online.renderer.get_tokenizer = lambda: tokenizer
         online.parser = _without_json_stream(online.parser)

@@ -11,16 +11,40 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
+from vllm.inputs import tokens_input
 from vllm.multimodal.media.connector import merge_media_io_kwargs
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from ....core.fast_paths import StepAside
+from ....core.packed_ids import pack
 from ....core.requests import Json
+from ....core.results import Rendered
 from ..version import at_least
 from .mistral_parser import lighten_parser
 
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.base:BaseRenderer.render_chat_async",
+        "vllm.renderers.base:BaseRenderer.render_cmpl_async",
+        "vllm.renderers.base:BaseRenderer._apply_chat_media_io_kwargs",
+        "vllm.renderers.base:BaseRenderer._apply_prompt_media_io_kwargs",
+        "vllm.renderers.base:BaseRenderer._apply_prompt_extras",
+        "vllm.renderers.online_renderer:OnlineRenderer.preprocess_chat",
+        "vllm.renderers.online_renderer:OnlineRenderer.preprocess_cmpl",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_chat_request",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_responses_request",
+    ],
+}
+
 T = TypeVar("T")
 _MERGES_MEDIA_DEFAULTS_LATE = at_least(0, 35)
+_STAGES_THAT_ARE_REPLACED = (
+    "render_chat_async",
+    "render_cmpl_async",
+    "render_prompts_async",
+    "tokenize_prompts_async",
+    "process_for_engine_async",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +58,10 @@ class PromptSpec:
     tokenize_params: TokenizeParams
     extras: Json
     """Keys to add to each prompt once it has tokens, such as the media options."""
+
+    def without_limit(self) -> "PromptSpec":
+        """`--max-tokenize-tokens` binds a prompt only before its placeholders are expanded."""
+        return replace(self, tokenize_params=replace(self.tokenize_params, max_total_tokens=None))
 
     def __await__(self) -> Generator["PromptSpec", list[Json], list[Json]]:
         return (yield self)
@@ -76,10 +104,19 @@ class PausedCall(Generic[T]):
                 resume, value = self._call.throw, error
 
 
+class TokensCall(PausedCall[list[Rendered]]):
+    """For `tokenize_whole`. vLLM gets one token in the prompt's place, or it would check each."""
+
+    async def finish(self, engine_inputs: list[Json]) -> list[Rendered]:
+        own_result = await super().finish([tokens_input([0])])
+        ours = [Rendered(pack(one["prompt_token_ids"]), None, None) for one in engine_inputs]
+        return ours or own_result
+
+
 def pausing(stock: ServingRender) -> ServingRender:
     """A copy whose renderer pauses the call in place of rendering. `stock` stays as it is."""
     renderer = stock.online_renderer.renderer
-    for name in ("render_chat_async", "render_cmpl_async"):
+    for name in _STAGES_THAT_ARE_REPLACED:
         if getattr(type(renderer), name) is not getattr(BaseRenderer, name):
             raise StepAside("the model's renderer has its own order of stages")
     media_config = renderer.model_config.multimodal_config

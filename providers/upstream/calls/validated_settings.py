@@ -5,10 +5,10 @@ conversation of one message, and a placeholder prompt of one token. What is left
 request is what depends on its real prompt: mostly `max_tokens`.
 """
 
-import copy
 from typing import Any
 
 import msgspec
+from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.inputs import tokens_input
@@ -25,6 +25,24 @@ from ..stock.serving import check_model_name, settings_as_json
 from ..stock.token_routes import as_chat_request, render_for_tokens, token_limits, tokenize_whole
 from . import direct_reply
 from .paused_call import PausedCall, PromptSpec, pausing
+
+FOLLOWS = {
+    "history": [
+        "vllm.renderers.online_renderer:OnlineRenderer.render_chat",
+        "vllm.renderers.online_renderer:OnlineRenderer.render_responses",
+        "vllm.renderers.online_renderer:OnlineRenderer.preprocess_chat",
+        "vllm.renderers.online_renderer:_reused_prompt_token_ids",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_messages_request",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender.render_responses_request",
+        "vllm.entrypoints.scale_out.render.serving:ServingRender._build_parse_context",
+        "vllm.entrypoints.openai.chat_completion.protocol:ChatCompletionRequest",
+        "vllm.entrypoints.openai.responses.protocol:ResponsesRequest",
+        "vllm.entrypoints.anthropic.protocol:AnthropicMessagesRequest",
+        "vllm.entrypoints.serve.tokenize.protocol:TokenizeChatRequest",
+        "vllm.entrypoints.serve.tokenize.serving:ServingTokenization.create_tokenize",
+        "vllm.parser.utils:count_history_tool_calls",
+    ],
+}
 
 _NO_LIMITS = TokenizeParams(max_total_tokens=None)
 
@@ -45,13 +63,11 @@ class SettingsValidator:
             [_placeholder_prompt()],
         )
         online.render_responses_harmony_messages = lambda *_, **__: _placeholder_prompt()
-        self._converter = copy.copy(stock)
-        self._converter.render_chat_request = _give_back
 
     async def validate(self, api: Api, body: Any, last: Message) -> "ValidatedSettings":
         """`body` is vLLM's request model, with the placeholder conversation. Parsers change it."""
         serving, online = self._serving, self._serving.online_renderer
-        request = await self._converter.render_messages_request(body) if api == "messages" else body
+        request = await as_chat_request(serving, body) if api == "messages" else body
         if "prompt_token_ids" in (request.kv_transfer_params or ()):
             raise StepAside("token_ids")
         continues = api != "responses" and request.continue_final_message
@@ -79,7 +95,11 @@ class SettingsValidator:
 
     async def validate_for_tokens(self, body: Any) -> "ValidatedSettings":
         """As `validate`, for a route that wants only the tokens."""
-        serving, chat = self._serving, await as_chat_request(self._serving, body)
+        serving, chat = self._serving, None
+        if isinstance(body, AnthropicCountTokensRequest):
+            chat = await as_chat_request(serving, body)
+        elif serving.online_renderer.use_harmony:
+            chat = body.to_chat_completion_request()
         call = PausedCall[Any](
             render_for_tokens(serving, chat, body) if chat else tokenize_whole(serving, body)
         )
@@ -182,7 +202,3 @@ class ValidatedCall(msgspec.Struct):
 
 def _placeholder_prompt() -> Json:
     return tokens_input([0])
-
-
-async def _give_back(chat_request: Any, *_: object) -> Any:
-    return chat_request

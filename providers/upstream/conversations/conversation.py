@@ -17,6 +17,13 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from ....core.requests import Json
 from ..version import at_least
 
+FOLLOWS = {
+    "inline": [
+        "vllm.renderers.hf:HfRenderer.render_messages",
+        "vllm.renderers.hf:HfRenderer.render_messages_async",
+    ],
+}
+
 _RENDERER_CHOOSES_FORMAT = at_least(0, 35)
 Encoder = Literal["jinja", "harmony", "mistral", "deepseek_v4"]
 _OWN_ENCODERS: dict[str, Encoder] = {

@@ -12,6 +12,15 @@ from ....core.requests import Json
 from ..stock.refusals import blaming_the_request
 from .conversation import Conversation
 
+FOLLOWS = {
+    "history": [
+        "vllm.renderers.chat_utils.chat_message:parse_chat_messages",
+        "vllm.renderers.chat_utils.chat_message:_postprocess_messages",
+        "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker.add",
+        "vllm.renderers.chat_utils.content_parser:MultiModalContentParser.parse_image",
+    ],
+}
+
 MediaItem = tuple[Any, str | None]
 """An image, a sound or a video, and its uuid."""
 

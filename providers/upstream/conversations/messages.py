@@ -20,6 +20,24 @@ from ..stock.serving import VALIDATORS, validator_for
 from ..stock.validators import failing_fast
 from .plain_messages import as_validated, is_plain
 
+FOLLOWS = {
+    "history": [
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages.to_chat_completion_request",
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._convert_system_message",
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._convert_messages",
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._build_base_request",
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._resolve_tools",
+        "vllm.entrypoints.openai.responses.utils:construct_input_messages",
+        "vllm.entrypoints.openai.responses.utils:construct_chat_messages_with_tool_call",
+        "vllm.entrypoints.openai.responses.utils:_construct_message_from_response_item",
+        "vllm.entrypoints.openai.responses.utils:has_tool_search_output",
+        "vllm.entrypoints.openai.responses.utils:should_continue_final_message",
+        "vllm.tokenizers.mistral:maybe_serialize_tool_calls",
+        "vllm.tokenizers.mistral:truncate_tool_call_ids",
+        "vllm.tokenizers.mistral:validate_request_params",
+    ],
+}
+
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")

@@ -10,6 +10,16 @@ from vllm.renderers.chat_utils.chat_message import _postprocess_messages
 
 from ....core.requests import Json
 
+FOLLOWS = {
+    "history": [
+        "vllm.renderers.chat_utils.chat_message:parse_chat_message_content",
+        "vllm.renderers.chat_utils.chat_message:parse_chat_message_content_parts",
+        "vllm.renderers.chat_utils.chat_message:parse_chat_message_content_part",
+        "vllm.renderers.chat_utils.chat_message:_strip_claude_code_billing_header",
+        "vllm.renderers.chat_utils.types:CustomChatCompletionMessageParam",
+    ],
+}
+
 _TEXT_KEYS = {"role", "content"}
 _KEYS = {
     "system": _TEXT_KEYS,

@@ -11,6 +11,14 @@ from ....core.fast_paths import StepAside
 from ....core.requests import Json
 from ..rebind import rebound
 
+FOLLOWS = {
+    "template/deepseek_v4": [
+        "vllm.renderers.deepseek_v4:DeepseekV4Renderer",
+        "vllm.tokenizers.deepseek_v4:get_deepseek_v4_tokenizer",
+        "vllm.tokenizers.deepseek_v4_encoding",
+    ],
+}
+
 BOS: str = encoder.bos_token
 _without_old_thinking = encoder._drop_thinking_messages
 

@@ -24,6 +24,20 @@ from ..rebind import rebound
 from ..stock.endless import endless_config
 from ..stock.refusals import refusing_on_panic, unless_refused
 
+FOLLOWS = {
+    "template/harmony": [
+        "vllm.renderers.online_renderer:OnlineRenderer._make_request_with_harmony",
+        "vllm.renderers.online_renderer:OnlineRenderer._render_responses_with_harmony",
+        "vllm.renderers.online_renderer:OnlineRenderer.render_responses_harmony_messages",
+        "vllm.entrypoints.openai.parser.harmony_utils:parse_chat_inputs_to_harmony_messages",
+        "vllm.entrypoints.openai.parser.harmony_utils:auto_drop_analysis_messages",
+        "vllm.entrypoints.openai.parser.harmony_utils:extract_instructions_from_messages",
+        "vllm.entrypoints.openai.parser.harmony_utils:render_for_completion",
+        "vllm.entrypoints.openai.parser.harmony_utils:_use_legacy_tool_call_headers",
+        "vllm.entrypoints.openai.responses.harmony:response_input_to_harmony",
+    ],
+}
+
 _MOST_FRAMES, _LONGEST_FRAME_BYTES = 2000, 200
 
 

@@ -14,6 +14,15 @@ from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
 
+FOLLOWS = {
+    "template/jinja": [
+        "vllm.renderers.hf:safe_apply_chat_template",
+        "transformers.tokenization_utils_base:PreTrainedTokenizerBase.apply_chat_template",
+        "transformers.utils.chat_template_utils:render_jinja_template",
+        "transformers.utils.chat_template_utils:_cached_compile_jinja_template",
+    ],
+}
+
 _OPTIONS = frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {
     "add_generation_prompt"
 }

@@ -11,6 +11,16 @@ from ....core.fast_paths import StepAside
 from ....core.packed_ids import pack
 from ....core.requests import Json
 
+FOLLOWS = {
+    "template/mistral": [
+        "vllm.renderers.mistral:MistralRenderer.render_messages",
+        "vllm.renderers.mistral:MistralRenderer.render_messages_async",
+        "vllm.renderers.mistral:safe_apply_chat_template",
+        "vllm.tokenizers.mistral:MistralTokenizer.apply_chat_template",
+        "transformers.tokenization_mistral_common:MistralCommonBackend.apply_chat_template",
+    ],
+}
+
 _NO_OPTIONS = ChatParams(chat_template_kwargs={"tokenize": True})
 
 

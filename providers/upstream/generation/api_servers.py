@@ -8,18 +8,25 @@ from typing import Any, NamedTuple, Self
 
 from starlette.datastructures import State
 from vllm.entrypoints.anthropic.api_router import create_messages
-from vllm.entrypoints.generate.api_router import init_generate_state
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.openai.chat_completion.api_router import create_chat_completion
 from vllm.entrypoints.openai.completion.api_router import create_completion
-from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.openai.responses.api_router import create_responses
-from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ....core.requests import Api, Json
 from ..rebind import rebound
+from ..stock.app_state import skip_warm_up
 from ..stock.endpoints import Endpoint
+from ..version import at_least
+
+FOLLOWS = {
+    "generation": [
+        "vllm.entrypoints.openai.chat_completion.serving:OpenAIServingChat._effective_chat_template_kwargs",
+        "vllm.entrypoints.openai.responses.serving:OpenAIServingResponses._effective_chat_template_kwargs",
+    ],
+}
 
 ENDPOINTS: dict[Api, Endpoint] = {
     "chat": Endpoint(create_chat_completion),
@@ -51,33 +58,28 @@ class Prepared(NamedTuple):
 
 
 class ApiServers:
-    def __init__(self, state: State, flags: Namespace) -> None:
-        self._state, self._flags = state, flags
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.adapters = dict(state.openai_serving_models.lora_requests)
 
     @classmethod
-    async def on(cls, engine: AsyncLLM, stock: ServingRender, flags: Namespace) -> Self:
-        state, flags, online = State(), copy.copy(flags), copy.copy(stock.online_renderer)
+    async def on(cls, engine: AsyncLLM, flags: Namespace) -> Self:
+        state, flags = State(), copy.copy(flags)
         # No template runs here, and an image's options are checked where it is processed.
-        online.trust_request_chat_template = online.trust_request_mm_kwargs = True
+        flags.trust_request_chat_template = flags.trust_request_mm_kwargs = True
+        flags.enable_log_requests = flags.enable_scale_out = False
         flags.structured_outputs_config = engine.vllm_config.structured_outputs_config
-        state.online_renderer, state.tool_server = online, None
-        models = state.openai_serving_models = OpenAIServingModels(
-            engine, stock.models.base_model_paths
-        )
-        models.lora_requests.update(stock.models.lora_requests)
-        # The engine knows an adapter by its number, so one that a resolver finds needs a new one.
-        models.lora_id_counter.inc(len(models.lora_requests))
-        options = online.default_chat_template_kwargs
-        await init_generate_state(engine, state, flags, None, ("generate",), options)
+        skip_warm_up(engine.renderer)
+        await init_app_state(engine, state, flags, ("generate",))
         state.openai_serving_responses.enable_store = False
         if flags.enable_prompt_tokens_details is None:  # The gateway's clients rely on them.
             state.openai_serving_chat.enable_prompt_tokens_details = True
             state.openai_serving_completion.enable_prompt_tokens_details = True
-        return cls(state, flags)
+        return cls(state)
 
     def state_for(
         self, api: Api, engine: Any, prepared: Prepared | None, caught: Callable[[Exception], None]
-    ) -> Json:
+    ) -> State:
         """For one call of the API's endpoint. With no `prepared`, vLLM renders the request.
 
         `caught` is told of each exception that vLLM turns into an error reply or event.
@@ -92,13 +94,10 @@ class ApiServers:
         server = copy.copy(shared)
         server.engine_client, server.create_error_response = engine, create_error_response
         if prepared:
-            server.online_renderer = online = _giving(
-                prepared.engine_inputs, shared.online_renderer
-            )
-            if (options := prepared.template_options) is not None:
-                server.default_chat_template_kwargs = server.chat_template_kwargs = options
-                online.default_chat_template_kwargs = options
-        return {_NAMES_IN_STATE[api]: server, "args": self._flags}
+            server.online_renderer = _giving(prepared.engine_inputs, shared.online_renderer)
+            if prepared.template_options is not None:
+                _set_template_defaults(server, prepared.template_options)
+        return State({_NAMES_IN_STATE[api]: server, "args": self._state.args})
 
 
 def is_error_event(event: str) -> bool:
@@ -107,6 +106,19 @@ def is_error_event(event: str) -> bool:
 
 def is_closing_event(event: str) -> bool:
     return event.startswith(_CLOSING_EVENTS)
+
+
+def _set_template_defaults(server: Any, options: Json) -> None:
+    """The server, its `online_renderer` and the renderer in that must be copies."""
+    online = server.online_renderer
+    if at_least(0, 36):
+        config = copy.copy(online.renderer.chat_template_config)
+        config.default_chat_template_kwargs = options
+        online.renderer.set_chat_template_config(config)
+        server.renderer = online.renderer
+    else:
+        server.default_chat_template_kwargs = server.chat_template_kwargs = options
+        online.default_chat_template_kwargs = options
 
 
 def _giving(engine_inputs: list[Json], stock: OnlineRenderer) -> OnlineRenderer:

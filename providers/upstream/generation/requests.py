@@ -1,15 +1,18 @@
-"""The private names that the generation service uses. It runs on the newest vLLM only."""
+"""The private names that the generation service uses. It runs on vLLM 0.35 and later."""
 
 from typing import Any
 
+from vllm.entrypoints.generate.base import protocol
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.multimodal.inputs import PlaceholderRange
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.multimodal.processing.processor import MultiModalProcessingResult
 from vllm.renderers import BaseRenderer
 from vllm.renderers.online_derenderer import OnlineDerenderer
+from vllm.renderers.online_renderer import OnlineRenderer
 
 from ....core.requests import Json
+from ..version import at_least
 
 DEFAULTED_SAMPLING_KEYS = frozenset(ChatCompletionRequest._DEFAULT_SAMPLING_PARAMS)
 """Those that a chat request takes from the server's defaults if the client leaves them out."""
@@ -35,6 +38,16 @@ def parse_whole_answer(
         earlier_calls,
     )
     return message
+
+
+def check_media_options(online: OnlineRenderer, options: Json | None, media: Json | None) -> None:
+    """Refuses them without `--trust-request-mm-kwargs`."""
+    given = {"mm_processor_kwargs": options, "media_io_kwargs": media}
+    if at_least(0, 36):
+        online.renderer.validate_request_mm_kwargs(**given)
+    else:
+        trusts = online.trust_request_mm_kwargs
+        protocol.validate_request_mm_kwargs(**given, trust_request_mm_kwargs=trusts)
 
 
 def process_images(

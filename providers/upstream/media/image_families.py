@@ -8,7 +8,47 @@ from typing import Any
 
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
+from ..followed.known_code import require_known
 from .pixelless_image import PixellessImage
+
+FOLLOWS = {
+    "images/qwen": [
+        "vllm.model_executor.models.qwen2_vl:Qwen2VLProcessingInfo._get_vision_info",
+        "vllm.model_executor.models.qwen3_vl:Qwen3VLProcessingInfo._get_vision_info",
+        "transformers.models.qwen2_vl.image_processing_qwen2_vl",
+    ],
+    "images/idefics": [
+        "vllm.model_executor.models.idefics3:Idefics3MultiModalProcessor",
+        "transformers.models.idefics3.image_processing_idefics3",
+        "transformers.models.smolvlm.image_processing_smolvlm",
+    ],
+    "images/llava": [
+        "vllm.model_executor.models.llava:BaseLlavaMultiModalProcessor",
+    ],
+    "images/gemma3": [
+        "vllm.model_executor.models.gemma3_mm:Gemma3MultiModalProcessor",
+        "transformers.models.gemma3.image_processing_gemma3",
+    ],
+    "images/gemma4": [
+        "vllm.model_executor.models.gemma4_mm:Gemma4MultiModalProcessor",
+    ],
+    "images/llama4": [
+        "vllm.model_executor.models.mllama4:Mllama4MultiModalProcessor",
+    ],
+    "images/mistral3": [
+        "vllm.model_executor.models.mistral3:Mistral3MultiModalProcessor",
+    ],
+    "images/internvl": [
+        "vllm.model_executor.models.internvl:BaseInternVLMultiModalProcessor",
+        "vllm.model_executor.models.interns1:InternS1MultiModalProcessor",
+        "transformers.models.got_ocr2.image_processing_got_ocr2",
+    ],
+    "images/glm": [
+        "vllm.model_executor.models.glm4_1v:Glm4vMultiModalProcessor",
+        "transformers.models.glm4v.image_processing_glm4v",
+        "transformers.models.glm46v.image_processing_glm46v",
+    ],
+}
 
 Processor = Any  # The family's own subclass of vLLM's `BaseMultiModalProcessor`.
 Size = tuple[int, int]
@@ -105,6 +145,8 @@ def _is_size(*edges: str) -> Callable[[Any], bool]:
 
 @dataclass(frozen=True, slots=True)
 class Family:
+    name: str
+    """As in `FOLLOWS`. Empty for a model with no tested relative."""
     metadata: Callable[[Processor, Size, Json], Json] = _nothing
     """The processor's outputs other than pixels, for one image."""
     options: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
@@ -123,8 +165,12 @@ class Family:
 
 
 _AREA, _LONGEST_EDGE = _is_size("shortest_edge", "longest_edge"), _is_size("longest_edge")
-_QWEN = Family(_qwen_grid, {"min_pixels": _is_count, "max_pixels": _is_count, "size": _AREA})
-_IDEFICS = Family(_idefics_tiles, {"do_image_splitting": _is_flag, "size": _LONGEST_EDGE})
+_QWEN = Family(
+    "qwen", _qwen_grid, {"min_pixels": _is_count, "max_pixels": _is_count, "size": _AREA}
+)
+_IDEFICS = Family(
+    "idefics", _idefics_tiles, {"do_image_splitting": _is_flag, "size": _LONGEST_EDGE}
+)
 _FAMILIES = {
     "Qwen2VLProcessingInfo": _QWEN,
     "Qwen2_5_VLProcessingInfo": _QWEN,
@@ -134,23 +180,26 @@ _FAMILIES = {
     "Qwen3_5MoeProcessingInfo": _QWEN,
     "Idefics3ProcessingInfo": _IDEFICS,
     "SmolVLMProcessingInfo": _IDEFICS,
-    "LlavaProcessingInfo": Family(),
-    "Gemma3ProcessingInfo": Family(_gemma_crops, {"do_pan_and_scan": _is_flag}),
+    "LlavaProcessingInfo": Family("llava"),
+    "Gemma3ProcessingInfo": Family("gemma3", _gemma_crops, {"do_pan_and_scan": _is_flag}),
     "Gemma4ProcessingInfo": Family(
-        options={"max_soft_tokens": lambda n: _is_count(n) and n in (70, 140, 280, 560, 1120)}
+        "gemma4",
+        options={"max_soft_tokens": lambda n: _is_count(n) and n in (70, 140, 280, 560, 1120)},
     ),
-    "Mllama4ProcessingInfo": Family(_llama_tiles, {"max_patches": _is_count}),
-    "Mistral3ProcessingInfo": Family(options={"size": _LONGEST_EDGE}),
+    "Mllama4ProcessingInfo": Family("llama4", _llama_tiles, {"max_patches": _is_count}),
+    "Mistral3ProcessingInfo": Family("mistral3", options={"size": _LONGEST_EDGE}),
     "InternVLProcessingInfo": Family(
-        _internvl_tiles, {"max_dynamic_patch": _is_count}, has_all_metadata=False
+        "internvl", _internvl_tiles, {"max_dynamic_patch": _is_count}, has_all_metadata=False
     ),
-    "InternS1ProcessingInfo": Family(_internvl_hf_tiles, has_all_metadata=False),
-    "Glm4vProcessingInfo": Family(_glm_grid, {"size": _AREA}),
+    "InternS1ProcessingInfo": Family("internvl", _internvl_hf_tiles, has_all_metadata=False),
+    "Glm4vProcessingInfo": Family("glm", _glm_grid, {"size": _AREA}),
 }
 
 
 def family_of(processor: Processor) -> Family:
     """An untested family borrows from its nearest relative, and the start-up check decides."""
     own, *parents = (_FAMILIES.get(cls.__name__) for cls in type(processor.info).__mro__)
-    relative = next((family for family in parents if family), Family())
-    return own or Family(relative.metadata, has_all_metadata=False, tested=False)
+    relative = own or next((family for family in parents if family), Family(""))
+    if relative.name:
+        require_known(f"images/{relative.name}")
+    return own or Family(relative.name, relative.metadata, has_all_metadata=False, tested=False)

@@ -9,6 +9,16 @@ from ....core.requests import Json
 from ..version import at_least
 from .pixelless_image import PixellessImage
 
+FOLLOWS = {
+    "image_layout": [
+        "vllm.multimodal.media.image:ImageMediaIO.load_bytes",
+        "vllm.multimodal.media.image:ImageMediaIO._convert_image_mode",
+        "vllm.multimodal.image:open_image",
+        "vllm.multimodal.image:normalize_image",
+        "vllm.multimodal.hasher:MultiModalHasher.serialize_item",
+    ],
+}
+
 _HAS_BACKENDS = at_least(0, 35)
 
 

@@ -19,6 +19,13 @@ from vllm.renderers import BaseRenderer, TokenizeParams
 from ....core.requests import Json
 from .pixelless_image import PixellessImage
 
+FOLLOWS = {
+    "image_layout": [
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._cached_apply_hf_processor",
+        "vllm.renderers.base:BaseRenderer._process_multimodal",
+    ],
+}
+
 _ON_CPU = MultiModalBatchedField(keep_on_cpu=True)
 _STEPS_OF_APPLYING = (
     "apply",

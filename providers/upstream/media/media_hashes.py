@@ -6,6 +6,15 @@ from vllm.multimodal.processing import BaseMultiModalProcessor, ProcessorInputs
 from vllm.renderers import BaseRenderer
 
 from ....core.requests import Json
+from ..followed.known_code import require_known
+from ..version import at_least
+
+FOLLOWS = {
+    "hash_model": [
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._get_mm_hashes",
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._get_base_mm_hashes",
+    ],
+}
 
 
 def media_hashes(
@@ -45,3 +54,17 @@ def is_processed(renderer: BaseRenderer, item_hash: str) -> bool:
     """Whether the processor has the item's result, and so needs only its uuid."""
     cache = renderer._mm_processor_only_cache
     return cache is not None and cache.is_cached_item(item_hash)
+
+
+def hash_media_as(processor: BaseMultiModalProcessor, model: str) -> None:
+    """Makes this processor's hashes cover `model` in place of the string that it was loaded by."""
+    require_known("hash_model")
+    method = "_get_base_mm_hashes" if at_least(0, 35) else "_get_mm_hashes"
+    algorithm = processor.info.ctx.get_mm_config().mm_hasher_algorithm
+
+    def hashes(_processor: object, inputs: Any) -> Any:
+        return inputs.get_mm_hashes(model, algorithm)
+
+    # Last before the base class, so that a model's own additions to a hash still apply.
+    renamed = type("RenamedHashes", (BaseMultiModalProcessor,), {method: hashes})
+    processor.__class__ = type(type(processor).__name__, (type(processor), renamed), {})

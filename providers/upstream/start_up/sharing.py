@@ -17,9 +17,18 @@ from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.processor import cached_get_processor
 
+from ..followed.known_code import require_known
+
+FOLLOWS = {
+    "tokenizer_copies": [
+        "vllm.tokenizers.hf:maybe_make_thread_pool",
+    ],
+}
+
 
 def few_copies(config: ModelConfig, chat_template: str | None) -> AbstractContextManager[None]:
     """Build the renderer inside the context that this gives."""
+    require_known("tokenizer_copies")
     tokenizer = cached_tokenizer_from_config(config)
     kind = type(tokenizer)
     # vLLM makes such a class for each tokenizer that it loads, so changing it touches no other.

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
+from starlette.datastructures import State
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -30,12 +31,12 @@ class Endpoint:
             except ValidationError as error:
                 raise from_validation(error) from None
 
-    async def call(self, request: Any, state: Json, headers: Mapping[str, str]) -> Response:
+    async def call(self, request: Any, state: State, headers: Mapping[str, str]) -> Response:
         """`state` is what the function needs of its app's. Raises `RequestError` for a refusal."""
         scope = {
             "type": "http",
             "headers": [(name.lower().encode(), value.encode()) for name, value in headers.items()],
-            "app": SimpleNamespace(state=SimpleNamespace(**state)),
+            "app": SimpleNamespace(state=state),
         }
         response: Response = await self._function(request=request, raw_request=Request(scope))
         if response.status_code != 200:

@@ -1,31 +1,23 @@
 """vLLM's `ServingRender`, which is the stock path, with its versions' differences evened out."""
 
-from argparse import Namespace
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from vllm.config import ModelConfig
-from vllm.entrypoints.anthropic.protocol import (
-    AnthropicCountTokensRequest,
+from vllm.entrypoints.scale_out.render.serving import (
     AnthropicMessagesRequest,
+    ChatCompletionRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    ServingRender,
 )
-from vllm.entrypoints.common.cli_args import resolve_default_chat_template_kwargs
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
-from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import PlaceholderRangeInfo
-from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
-from vllm.multimodal.processing import BaseMultiModalProcessor
-from vllm.renderers import BaseRenderer
 
-from ....core.errors import FatalError
 from ....core.json_text import check_is_text
 from ....core.packed_ids import pack
 from ....core.requests import Api, Json, Payload, RenderRequest
 from ....core.results import Features, Rendered
-from ..version import INSTALLED, at_least
+from ..version import at_least
 from .refusals import unless_refused
 from .validators import failing_fast
 
@@ -37,11 +29,6 @@ _REQUEST_MODELS: dict[Api, Any] = {
 }
 VALIDATORS = {
     api: failing_fast(model.__pydantic_validator__) for api, model in _REQUEST_MODELS.items()
-}
-_TOKEN_REQUEST_MODELS: dict[Api, Any] = {
-    "chat": TokenizeChatRequest,
-    "completion": TokenizeCompletionRequest,
-    "messages": AnthropicCountTokensRequest,
 }
 REPLIES_HAVE_MASKS = "is_embed" in PlaceholderRangeInfo.model_fields
 """Whether vLLM's own HTTP reply says which positions of a span get embeddings."""
@@ -64,14 +51,29 @@ class _ServingWithMasks(ServingRender):
         return features
 
 
-Serving = ServingRender if REPLIES_HAVE_MASKS else _ServingWithMasks
+def keep_masks(serving: ServingRender) -> None:
+    if not REPLIES_HAVE_MASKS:
+        serving.__class__ = _ServingWithMasks
+
+
+def tokenize_limit(serving: ServingRender) -> int | None:
+    """`--max-tokenize-tokens`, where vLLM has it."""
+    return getattr(serving.app_state.serving_tokenization, "max_tokenize_tokens", None)
 
 
 @cache
 def validator_for(api: Api, only_tokens: bool) -> Callable[[Json], Any]:
-    if only_tokens:
-        return failing_fast(_TOKEN_REQUEST_MODELS[api].__pydantic_validator__)
-    return VALIDATORS[api]
+    if not only_tokens:
+        return VALIDATORS[api]
+    from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest
+    from vllm.entrypoints.serve.tokenize import protocol
+
+    models = {
+        "chat": protocol.TokenizeChatRequest,
+        "completion": protocol.TokenizeCompletionRequest,
+        "messages": AnthropicCountTokensRequest,
+    }
+    return failing_fast(models[api].__pydantic_validator__)
 
 
 async def render_whole(serving: ServingRender, request: RenderRequest, body: Any) -> list[Rendered]:
@@ -107,45 +109,10 @@ def span_as_json(span: Any) -> Json:
     return {"offset": span.offset, "length": span.length, "is_embed": mask}
 
 
-def mm_payload_for(payload: Payload) -> str:
-    """The `mm_payload` whose reply holds all that `payload` needs from vLLM."""
+def payload_fields(payload: Payload) -> Json:
+    """The fields of a body that make vLLM's reply hold at least what `payload` needs."""
+    if "mm_payload" not in ChatCompletionRequest.model_fields:
+        return {}
     if payload == "metadata" and not at_least(0, 35):
-        return "tensors"  # There the metadata comes only beside the tensors.
-    return "none" if payload == "source" else payload
-
-
-def chat_options(flags: Namespace, renderer: BaseRenderer) -> Json:
-    """The arguments that `OnlineRenderer` and `OnlineDerenderer` both take from the flags."""
-    own_parser = renderer.config.structured_outputs_config.reasoning_parser  # Some models have one.
-    return {
-        "request_logger": None,
-        "chat_template_content_format": flags.chat_template_content_format,
-        "trust_request_chat_template": flags.trust_request_chat_template,
-        "enable_auto_tools": flags.enable_auto_tool_choice,
-        "exclude_tools_when_tool_choice_none": flags.exclude_tools_when_tool_choice_none,
-        "tool_parser": flags.tool_call_parser,
-        "tool_strict_level": flags.tool_strict_level,
-        "reasoning_parser": flags.reasoning_parser or own_parser,
-        "reasoning_effort_map": flags.reasoning_effort_map,
-    }
-
-
-def default_template_options(flags: Namespace, config: ModelConfig) -> Json:
-    if at_least(0, 35):
-        return resolve_default_chat_template_kwargs(flags, config.tokenizer_mode)
-    return resolve_default_chat_template_kwargs(flags)
-
-
-def hash_media_as(processor: BaseMultiModalProcessor, model: str) -> None:
-    """Makes this processor's hashes cover `model` in place of the string that it was loaded by."""
-    method = "_get_base_mm_hashes" if at_least(0, 35) else "_get_mm_hashes"
-    if not hasattr(BaseMultiModalProcessor, method):
-        raise FatalError(f"--hash-model cannot be honoured on vLLM {INSTALLED}")
-    algorithm = processor.info.ctx.get_mm_config().mm_hasher_algorithm
-
-    def hashes(_processor: object, inputs: Any) -> Any:
-        return inputs.get_mm_hashes(model, algorithm)
-
-    # Last before the base class, so that a model's own additions to a hash still apply.
-    renamed = type("RenamedHashes", (BaseMultiModalProcessor,), {method: hashes})
-    processor.__class__ = type(type(processor).__name__, (type(processor), renamed), {})
+        return {"mm_payload": "tensors"}  # There the metadata comes only beside the tensors.
+    return {"mm_payload": "none" if payload == "source" else payload}

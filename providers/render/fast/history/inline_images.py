@@ -18,6 +18,14 @@ import xxhash
 
 from .....core.requests import Api, Json
 
+FOLLOWS = {
+    "history": [
+        "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._convert_image_source_to_url",
+        "vllm.multimodal.media.connector:MediaConnector._load_data_url",
+        "vllm.multimodal.media.image:ImageMediaIO.load_base64",
+    ],
+}
+
 _PROBE_BYTES = 16 << 10
 _MEDIA_TYPE = r"[\w/+.-]{0,64}"
 _BASE64_START = re.compile(rb"(data:%s;base64,|)[A-Za-z0-9+/]{32}" % _MEDIA_TYPE.encode())

@@ -35,7 +35,7 @@ _BASE64_GROWTH = 4 / 3
 class ImageLayout:
     def __init__(self, stock: BaseRenderer, limits: Limits, cache_bytes: int) -> None:
         processor = stock.mm_processor
-        if processor is None or not processor.info.allowed_mm_limits.get("image"):
+        if not processor.info.allowed_mm_limits.get("image"):
             raise StepAside("the model takes no images")
         self.family = family_of(processor)
         self._processor, self._limits = processor, limits

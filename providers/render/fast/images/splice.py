@@ -7,6 +7,18 @@ from .....core.packed_ids import PackedIds
 from .....core.requests import Json
 from .expansions import Expansion
 
+FOLLOWS = {
+    "image_layout": [
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor.apply",
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._maybe_apply_prompt_updates",
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._apply_prompt_updates",
+        "vllm.multimodal.processing.processor:BaseMultiModalProcessor._apply_token_matches_with_placeholders",
+        "vllm.multimodal.processing.processor:_plan_prompt_updates_with",
+        "vllm.renderers.base:BaseRenderer._process_singleton",
+        "vllm.renderers.base:BaseRenderer._truncate_expanded_prompt",
+    ],
+}
+
 
 def splice(ids: bytes, images: list[Expansion], hashes: list[str]) -> Json | None:
     """An engine's input. None unless each image has a plain replacement that is found."""

@@ -2,14 +2,14 @@
 
 import msgspec
 from jinja2 import TemplateSyntaxError
-from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.entrypoints.scale_out.render.serving import ServingRender
 
 from .....core.fast_paths import StepAside
 from .....core.requests import Json
-from ....loading.stock import chat_templates
 from ....upstream.calls.paused_call import PromptSpec
 from ....upstream.conversations.conversation import Conversation
 from ....upstream.encoders.jinja import TemplateCall, TemplateCalls, as_template_sees
+from ....upstream.stock.template_settings import chat_templates
 from ...memory.compare import same_items
 from ...parsed import Parsed
 from ...run import Run
@@ -26,9 +26,9 @@ class _LastRender(msgspec.Struct):
 
 
 class JinjaTemplate:
-    def __init__(self, online: OnlineRenderer) -> None:
-        self._calls = TemplateCalls(online.renderer)
-        sources = filter(None, set(chat_templates(online)))
+    def __init__(self, stock: ServingRender) -> None:
+        self._calls = TemplateCalls(stock.online_renderer.renderer)
+        sources = filter(None, set(chat_templates(stock)))
         try:
             self._templates = {source: ResumableTemplate(source) for source in sources}
         except TemplateSyntaxError as error:
