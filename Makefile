@@ -43,6 +43,9 @@ test-exact: $(READY) ## Run only the comparisons of text and images with stock v
 test-encoders: ## The same on one model for each kind of encoder, as CI does on the older vLLMs
 	$(MAKE) test-exact ARGS='-m "not same_encoder" $(ARGS)'
 
+test-any-version: $(READY) ## Compare with a vLLM that has no digests here, such as VLLM=0.30.0
+	$(BIN)/pytest -n 2 tests/test_any_version.py $(ARGS)
+
 PROPERTY_TESTS = $(shell grep -l 'examples(' tests/test_*.py)
 test-long: $(READY) ## Run the property tests and the fuzzers with ten times the examples
 	EXAMPLES_TIMES=10 $(BIN)/pytest -n 2 $(PROPERTY_TESTS) $(ARGS)
@@ -107,4 +110,4 @@ digests: ## Record that Tokenside follows this version's code, which makes it a 
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock upgrade digests test-unknown
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock upgrade digests test-any-version

@@ -147,8 +147,10 @@ def rust(model: str) -> Contender | None:
     return PlainChatOnly(_listening(command, {"VLLM_LOGGING_LEVEL": "WARNING"}))
 
 
-def tokenside(model: str, program: Path = BIN / "tokenside") -> Contender:
-    flags = *python_flags(model), "--workers", "2"
+def tokenside(
+    model: str, program: Path = BIN / "tokenside", more_flags: tuple[str, ...] = ()
+) -> Contender:
+    flags = *python_flags(model), "--workers", "2", *more_flags
     return OverGrpc(Sidecar(folder(model), *flags, launcher=(program,)))
 
 

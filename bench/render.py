@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from tests.support import unknown_digests
+
 from .chart import chart
 from .contenders import CONTENDERS, OURS, RUST, STOCK, Answer, Contender, tokenside
 from .conversations import Conversations
@@ -112,9 +114,17 @@ def main() -> None:
         "--no-stock", action="store_true", help="much quicker, but checks no answer"
     )
     parser.add_argument("--also", type=Path, help="the `tokenside` program of another build")
+    parser.add_argument(
+        "--unknown-digests",
+        action="store_true",
+        help="as on a vLLM that has changed all the code that Tokenside follows; without vllm-rs",
+    )
     parser.add_argument("--json", type=Path, default=Path(".cache/bench.json"))
     args = parser.parse_args()
     starters = {name: one for name, one in CONTENDERS.items() if name != STOCK or not args.no_stock}
+    if args.unknown_digests:
+        del starters[RUST]
+        starters[OURS] = partial(tokenside, more_flags=unknown_digests.FLAGS)
     if args.also:
         starters["other build"] = partial(tokenside, program=args.also)
     results: dict[str, dict] = {"workloads": {}, "footprint": {}}

@@ -6,6 +6,7 @@ Neither needs that version's environment. They fetch only the source of vLLM and
 import ast
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
 from difflib import unified_diff
 from functools import cache
 from pathlib import Path
@@ -17,10 +18,12 @@ from tokenside.providers.upstream.followed.source_code import definition, digest
 from tokenside.providers.upstream.version import TESTED
 
 ROOT = Path(__file__).parents[1]
+FolderOf = Callable[[str], Path]
+"""Gives the folder that holds a package."""
 
 
 @cache
-def sources_of(version, package):
+def sources_of(version: str, package: str) -> Path:
     """A folder with the package as that version's lock pins it."""
     lock = (ROOT / "requirements" / version / "dev.txt").read_text().split()
     (pin,) = [line for line in lock if line.startswith(f"{package}==")]
@@ -30,8 +33,8 @@ def sources_of(version, package):
     return folder
 
 
-def changes(old_folder, new_folder):
-    """A report on each followed name that differs. The arguments give a package's folder."""
+def changes(old_folder: FolderOf, new_folder: FolderOf) -> Iterator[str]:
+    """A report on each followed name that differs."""
     for name in sorted({one.name for one in all_followed()}):
         folders = old_folder(package_of(name)), new_folder(package_of(name))
         if digest(name, folders[0]) != digest(name, folders[1]):
@@ -42,7 +45,7 @@ def changes(old_folder, new_folder):
             yield "\n".join([f"=== {name}, followed by", *users, *diff])
 
 
-def show(version):
+def show(version: str) -> None:
     others = [one for one in TESTED if one != version]
     old = max([one for one in others if Version(one) < Version(version)] or others[:1], key=Version)
     reports = list(changes(lambda name: sources_of(old, name), lambda n: sources_of(version, n)))
@@ -52,7 +55,7 @@ def show(version):
     print(f"Once the files that follow them are up to date, run `VLLM={version} make digests`.")
 
 
-def record(version):
+def record(version: str) -> None:
     """Rewrites the other tested versions' files too, as the list of names may have changed."""
     names = sorted({one.name for one in all_followed()})
     for one in {*TESTED, version}:

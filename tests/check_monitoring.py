@@ -75,7 +75,7 @@ def test_each_alert_is_raised_by_its_fault_and_each_panel_has_data(tmp_path):
 
     with MediaHost() as engine, Prometheus(tmp_path, port := free_port()) as prometheus:
         expect("TokensideDown")
-        url = engine.url(b'{"data": []}')
+        url = engine.url(b'{"data": []}')  # It gives this for every path below that one.
         flags += ("--lora-from", url, "--admin", f"127.0.0.1:{port}")
         sidecar = Sidecar(config.flag, *flags, env=faults.env)
         try:
@@ -93,6 +93,8 @@ def test_each_alert_is_raised_by_its_fault_and_each_panel_has_data(tmp_path):
             expect("TokensideReplacesWorkers", replace_a_worker)
             config.update(b="model: [")
             expect("TokensideHasABadModelFile")
+            engine.files[0] = b'{"data": [], "version": "0.1.0"}', 200, 0, {}
+            expect("TokensideDiffersFromAnEngine")
             engine.files[0] = b"", 500, 0, {}
             expect("TokensideCannotListAdapters")
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tokenside.core.address import Address
 from tokenside.core.cpus import usable_cpus
+from tokenside.core.engine_match import RenderFingerprint, differences, same_version
 from tokenside.core.errors import RequestError
 from tokenside.core.json_text import read_object
 from tokenside.core.limits import check_json_values
@@ -156,3 +157,14 @@ def test_frames_survive_any_cutting(sizes, step):
         del wire[:size]
         channel.buffer_updated(size)
     assert received == sent
+
+
+def test_a_builds_tag_is_no_difference_between_engines():
+    def fingerprint(version, library="0.23.3"):
+        return RenderFingerprint(f"rf1:ab:vllm-py/{version};tokenizer=tokenizers/{library}")
+
+    assert same_version("0.36.0", "0.36.0+cu129")
+    assert not same_version("0.36.0", "0.36.1")
+    assert differences(fingerprint("0.36.0"), fingerprint("0.36.0+cpu")) == []
+    (finding,) = differences(fingerprint("0.36.0"), fingerprint("0.36.0", "0.24.0"))
+    assert finding.endswith("tokenizers/0.24.0 there")

@@ -8,8 +8,8 @@ import pytest
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat, look, picture
-from .support.pair import on
-from .support.processes import free_port, tokenside
+from .support.pair import SETUPS, on
+from .support.processes import Sidecar, free_port, tokenside, wait_for
 from .support.stock import Stock
 
 
@@ -51,6 +51,10 @@ def test_verify_names_the_setting_at_fault(pair):
         bodies = [chat("Hi"), chat(parts), look(picture((900, 900))), chat("Hi", model="engine")]
         bodies.append(chat([look(picture())["messages"][0]["content"][0]]))
         status, out, _ = verify(pair.sidecar, other, *bodies)
+    if at_least(0, 36):
+        fingerprints, _, out = out.partition("\n\n")
+        assert fingerprints.startswith("The render fingerprints differ in ")
+        assert "--chat-template-content-format, " in fingerprints
     _, format_, processor, name, hashes, summary = ("\n\n" + out).split("\n\n")
     assert (status, summary) == (1, "1 same, 4 different\n")
     assert re.search(r"One⟦\d+ Two⟧<\|im_end\|>", format_)
@@ -67,3 +71,27 @@ def test_verify_sends_each_api_to_its_own_route(pair):
     assert verify(pair.sidecar, pair.stock, claude, {"input": "Hi"})[:2] == (0, "2 same\n")
     assert "POST /v1/messages/render" in pair.stock.log
     assert "POST /v1/responses/render" in pair.stock.log
+
+
+@on("qwen2.5")
+def test_a_sidecar_notices_an_engine_that_differs(pair):
+    url, flags = f"http://127.0.0.1:{pair.stock.port}", SETUPS[pair.name][1]
+    unused = ("--default-chat-template-kwargs", '{"unused": true}')
+
+    def differs(sidecar):
+        keys = [("tokenside_engine_differs", url, what) for what in ("version", "fingerprint")]
+        wait_for(lambda: keys[1] in sidecar.metrics())
+        return [sidecar.metrics()[key] for key in keys]
+
+    with Sidecar(pair.model, *flags, "--lora-from", url, "--no-fast-paths") as alike:
+        assert differs(alike) == [0, 0]
+        assert "WARNING" not in alike.log
+    if at_least(0, 36):
+        with Sidecar(pair.model, *flags, *unused, "--lora-from", url) as other:
+            assert differs(other) == [0, 1]
+            assert "for main differs in --default-chat-template-kwargs" in other.log
+            status, out, _ = verify(other, pair.stock, chat("Hi"))
+        assert status == 1
+        assert (
+            out == "The render fingerprints differ in --default-chat-template-kwargs.\n\n1 same\n"
+        )

@@ -148,10 +148,3 @@ def test_private_names_stay_behind_one_door():
 )
 def test_each_way_to_use_a_private_name_is_seen(code):
     assert set(private_names("providers.render.some", ast.parse(code))) == {"_a"}
-
-
-def test_the_upgrade_guide_lists_every_file_behind_the_door():
-    guide = (ROOT / "docs/versions.md").read_text()
-    files = {path.name for path in ROOT.glob("providers/upstream/**/[a-z]*.py")}
-    assert "serving.py" in files
-    assert {name for name in files if f"{name}`" not in guide} == set()

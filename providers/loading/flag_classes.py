@@ -19,7 +19,7 @@ AFFECT_RENDERING = """
     enable_tokenizer_info_endpoint response_role return_tokens_as_token_ids max_logprobs
     block_size prefix_match_unit decode_context_parallel_size prefix_caching_hash_algo
     speculative_config spec_method spec_model spec_tokens enable_tower_connector_lora
-    kv_cache_dtype kv_cache_dtype_skip_layers
+    kv_cache_dtype kv_cache_dtype_skip_layers enable_prompt_token_ids
 """
 # These ask for a GPU or for shared memory, and change no token.
 NEED_A_DEVICE = """
@@ -53,7 +53,8 @@ FOR_VLLMS_SERVER = """
     fingerprint_mode fingerprint_value grpc h11_max_header_count
     h11_max_incomplete_event_size headless headless_client_handshake_address log_error_stack
     max_log_len mm_tensor_refs_config otlp_traces_endpoint
-    root_path sse_keep_alive_interval uvicorn_log_level
+    root_path sse_keep_alive_interval uvicorn_log_level endpoint_plugin_stop_timeout
+    logging_config log_level
 """
 FOR_THE_ENGINE = """
     additional_config aggregate_engine_logging all2all_backend allow_deprecated_quantization
@@ -109,7 +110,9 @@ FOR_THE_ENGINE = """
     sleep_preserve_parameter_names sparse_indexer_topk_backend specialize_active_lora
     stream_interval swa_bounded_replay tensor_parallel_size ubatch_size use_fp64_gumbel
     use_replayssm use_tqdm_on_load watchdog_config watermark watermark_config weight_transfer_config
-    worker_cls worker_extension_cls
+    worker_cls worker_extension_cls all2all_timeout_seconds enable_prefill_hold model_share_config
+    mm_encoder_fp8_scale_save_every_wrap prefill_hold_max_wait prefill_hold_ttft_weight
+    release_weight_page_cache
 """
 CLASSED = frozenset(
     [*REFUSED, *f"{AFFECT_RENDERING} {NEED_A_DEVICE} {FOR_VLLMS_SERVER} {FOR_THE_ENGINE}".split()]

@@ -33,13 +33,14 @@ SHORT_CLIPS = {"count": 4, "num_frames": 4, "width": 64, "height": 64}
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 ON_GREY = ("--media-io-kwargs", '{"image": {"rgba_background_color": [9, 9, 9]}}')
+TAKES_IDS = ("--enable-prompt-token-ids",) * at_least(0, 36)
 LOOPBACK = ("--allow-private-media-hosts", "127.0.0.1")
 # A name: the model, vLLM's flags for both servers, and the sidecar's own.
 SETUPS = {
     "smollm2": (folders.SMOLLM, (), ()),
     "qwen2.5": (
         "qwen2.5",
-        (*HERMES, "--served-model-name", "main", "alias", *ADAPTER),
+        (*HERMES, "--served-model-name", "main", "alias", *ADAPTER, *TAKES_IDS),
         ("--workers", "2"),
     ),
     "qwen3": (
@@ -103,6 +104,9 @@ SETUPS = {
     "kimi": ("kimi-k2.5", MEDIA, ()),
     "llava-next": ("llava-next", MEDIA, ()),
     "pixtral": ("pixtral", (*MISTRAL, "--config-format", "mistral"), LOOPBACK),
+    "qwen4": ("qwen4", (*HERMES, "--tokenizer-mode", "qwen4", "--trust-remote-code"), ()),
+    "ergo": ("ergo", (*HERMES, "--tokenizer-mode", "ergo"), ()),
+    "unlimited-ocr2": ("unlimited-ocr2", (*MEDIA, *NO_VIDEO), ()),
     "no-fast-paths": (folders.SMOLVLM, (), ("--no-fast-paths",)),
     "planted": (folders.SMOLVLM, (*HERMES, *ONE_TILE), ()),
 }
@@ -125,7 +129,15 @@ _NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "int
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
 _OLDER = ("qwen2-vl", "llava", "llava-next", "gemma3", "pixtral")
 _MORE_TEXT_MODELS = ("qwen3.6", "glm5", "llama3.1", "deepseek-v4", "gpt-oss", "awkward")
-_MORE_FAMILIES = (*_MORE_TEXT_MODELS, "qwen3-vl", "uuids-on-stock", "kimi", *_OLDER, *_NEWER)
+_OWN_RENDERERS = ("kimi", "qwen4", "ergo", "unlimited-ocr2")
+_MORE_FAMILIES = (
+    *_MORE_TEXT_MODELS,
+    "qwen3-vl",
+    "uuids-on-stock",
+    *_OWN_RENDERERS,
+    *_OLDER,
+    *_NEWER,
+)
 """`make test` leaves these to `make test-families`."""
 _ONE_OF_EACH_KIND = ("qwen3", "qwen2.5-vl", "mistral", "deepseek-v4", "gpt-oss", "omni")
 """`make test-encoders` runs only these: one for each encoder, and for each kind of media."""
@@ -308,7 +320,8 @@ class Pair:
         if api == "completion":
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
-            paths |= {"history", "template"} | (set() if self.name == "gpt-oss" else {"tokenizer"})
+            gives_ids = self.name in ("gpt-oss", "qwen4", "ergo")  # Their encoders tokenize.
+            paths |= {"history", "template"} | (set() if gives_ids else {"tokenizer"})
             paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()
         return paths & self.paths_on
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def _do_imports():
 def _run(argv):
     from vllm.entrypoints.cli.main import main
 
-    _fill_inspection_cache(argv[2])
+    with suppress(AttributeError):  # On an untested vLLM, the start then takes longer.
+        _fill_inspection_cache(argv[2])
     sys.argv = ["vllm", *argv]
     main()
 

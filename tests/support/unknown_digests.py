@@ -1,0 +1,12 @@
+"""Makes a sidecar take all the code that it follows for changed, as on a release far ahead.
+
+The sidecar loads this file as a tool parser plugin, before it builds anything.
+"""
+
+FLAGS = ("--tool-parser-plugin", __file__)
+
+if __name__ != "tests.support.unknown_digests":
+    from tokenside.providers.upstream.followed.known_code import tested_digests
+
+    for digests in tested_digests().values():
+        digests.clear()
