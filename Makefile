@@ -4,6 +4,8 @@ NEWEST_VLLM := 0.36.0
 VLLM ?= $(NEWEST_VLLM)
 LOCKS := requirements/$(VLLM)
 VENV := .venv$(if $(filter-out $(NEWEST_VLLM),$(VLLM)),-$(VLLM))
+# Compiling all of vLLM takes minutes. On the other versions, the tests compile what they import.
+COMPILE := $(if $(filter .venv,$(VENV)),--compile-bytecode)
 BIN := $(VENV)/bin
 UV := .tools/bin/uv
 READY := $(VENV)/.ready
@@ -22,7 +24,7 @@ requirements/%.txt:
 $(READY): pyproject.toml $(LOCKS)/dev.txt requirements/data.txt | $(UV)
 	@echo "Installing vLLM $(VLLM) and the tools into $(VENV) (about 9 GB the first time)"
 	test -d $(VENV) || $(UV) venv --quiet --python .tools/bin/python $(VENV)
-	$(UV) pip install --quiet --python $(VENV) --compile-bytecode --no-deps \
+	$(UV) pip install --quiet --python $(VENV) $(COMPILE) --no-deps \
 		-r $(LOCKS)/dev.txt -r requirements/data.txt --editable .
 	touch $@
 

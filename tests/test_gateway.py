@@ -184,7 +184,9 @@ def test_the_sidecars_routes_are_passed_on(text):
         "/tokenizer_info": None,
         "/version": None,
     }
-    assert bodies.keys() == SIDECAR_ROUTES.keys()
+    assert {*bodies, FINGERPRINT_PATH} == SIDECAR_ROUTES.keys()
+    status, fingerprint, _ = http_call(text[0].port, FINGERPRINT_PATH)
+    assert (status, b'"rf1:' in fingerprint) == ((200, True) if at_least(0, 36) else (404, False))
     varying = dict.fromkeys(("created", "request_id"))
     for path, body in bodies.items():
         # This `vllm serve` has no render routes, so the sidecar's own stands in for it.
@@ -236,6 +238,9 @@ def test_by_default_the_gateway_is_closed_to_web_pages_and_for_rendering(text):
             ours, stock = (server.post(path, question("chat", 1)) for server in (gateway, text[1]))
             assert (ours[0], ours[1]["error"]["type"]) == (403, stock[1]["error"]["type"])
             assert "--enable-scale-out" in ours[1]["error"]["message"]
+        assert http_call(port, FINGERPRINT_PATH)[0] == 403
+        wait_for(lambda: ("tokenside_engine_differs", generate, "version") in gateway.metrics())
+        assert gateway.metrics()["tokenside_engine_differs", generate, "version"] == 0
         status, _, headers = http_call(
             port, "/tokenize", chat("Hi"), {"Origin": "https://app.test"}
         )
