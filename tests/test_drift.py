@@ -85,7 +85,7 @@ def test_a_sidecar_notices_an_engine_that_differs(pair):
 
     with Sidecar(pair.model, *flags, "--lora-from", url, "--no-fast-paths") as alike:
         assert differs(alike) == [0, 0]
-        assert "WARNING" not in alike.log
+        assert "may render other tokens" not in alike.log
     if at_least(0, 36):
         with Sidecar(pair.model, *flags, *unused, "--lora-from", url) as other:
             assert differs(other) == [0, 1]

@@ -8,7 +8,8 @@ import openai
 import pytest
 
 from tokenside.client import GenerationClient, RenderClient
-from tokenside.core.routes import API_OF_PATH, SIDECAR_ROUTES
+from tokenside.core.routes import API_OF_PATH, FINGERPRINT_PATH, SIDECAR_ROUTES
+from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import ask, chat, colour, tool
 from .support.engines import ONE_THREAD, ONE_TILE, stock_engine, together

@@ -10,7 +10,7 @@ from requirements.upgrade import changes
 from tokenside.client import CallError
 from tokenside.core.fast_paths import ALL_PATHS
 from tokenside.providers.loading.flag_classes import CLASSED
-from tokenside.providers.upstream.followed.known_code import all_followed, tested_digests
+from tokenside.providers.upstream.followed.known_code import all_followed, known_digests
 from tokenside.providers.upstream.followed.source_code import (
     ABSENT,
     digest,
@@ -55,10 +55,10 @@ def test_each_list_of_versions_is_the_same():
 def test_the_digests_are_those_of_this_version():
     """If not, run `make digests`."""
     names = {one.name for one in all_followed()}
-    assert all(digests.keys() == names for digests in tested_digests().values())
+    assert all(digests.keys() == names for digests in known_digests().values())
     installed = {name: digest(name, installed_at(package_of(name))) for name in names}
-    assert installed == tested_digests()[INSTALLED.public]
-    assert ABSENT not in tested_digests()[TESTED[-1]].values()
+    assert installed == known_digests()[INSTALLED.public]
+    assert ABSENT not in known_digests()[TESTED[-1]].values()
 
 
 def test_each_part_that_follows_code_is_gated_on_it():

@@ -6,11 +6,11 @@ from importlib.metadata import version
 from packaging.version import Version
 
 from ...core.errors import FatalError
-from .followed.known_code import tested_digests
+from .followed.known_code import known_digests
 
 log = logging.getLogger(__name__)
 
-TESTED = tuple(sorted(tested_digests(), key=Version))
+TESTED = tuple(sorted(known_digests(), key=Version))
 INSTALLED = Version(version("vllm"))
 
 

@@ -6,7 +6,7 @@ The sidecar loads this file as a tool parser plugin, before it builds anything.
 FLAGS = ("--tool-parser-plugin", __file__)
 
 if __name__ != "tests.support.unknown_digests":
-    from tokenside.providers.upstream.followed.known_code import tested_digests
+    from tokenside.providers.upstream.followed.known_code import known_digests
 
-    for digests in tested_digests().values():
+    for digests in known_digests().values():
         digests.clear()

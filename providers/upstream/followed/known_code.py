@@ -35,7 +35,7 @@ def all_followed() -> list[Followed]:
 
 
 @cache
-def tested_digests() -> dict[str, dict[str, str]]:
+def known_digests() -> dict[str, dict[str, str]]:
     """By vLLM's version, and then by name."""
     return {
         file.stem: dict(map(str.split, file.read_text().splitlines()))
@@ -63,7 +63,7 @@ def _changed_for(part: str) -> list[str]:
         installed = {name: digest(name, folder) for name in names if package_of(name) == package}
         differences = [
             [name for name, its_digest in installed.items() if tested.get(name) != its_digest]
-            for tested in tested_digests().values()
+            for tested in known_digests().values()
         ]
         nearest = min(differences, key=len)
         changed += [f"{name} (gone)" if installed[name] == ABSENT else name for name in nearest]
