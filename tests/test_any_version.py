@@ -36,7 +36,7 @@ def servers(request):
     model, flags, own = SETUPS[name]
     has_images = name == "qwen2.5-vl"
     flags = (*flags[:3], "--max-model-len", "65536", *IMAGES_ONLY) if has_images else flags
-    own += unknown_digests.FLAGS * (digests == "unknown")
+    own += ("--max-decoded-pixels", "3000000") + unknown_digests.FLAGS * (digests == "unknown")
     sidecar, stock = (
         Sidecar(folders.model(model), *flags, *own),
         Stock(folders.model(model), *flags),
@@ -135,6 +135,8 @@ def test_images(servers):
     (bare,) = client.chat(look(files[0]), media_payload="MEDIA_PAYLOAD_NONE").features
     (with_file,) = client.chat(look(files[0]), media_payload="MEDIA_PAYLOAD_SOURCE").features
     assert (bare.tensors, bare.metadata, with_file.source) == (b"", b"", files[0])
+    with pytest.raises(CallError, match="--max-decoded-pixels"):
+        client.chat(look(picture((2000, 2000))), media_payload="MEDIA_PAYLOAD_TENSORS")
     with MediaHost() as allowed, MediaHost("127.0.0.2") as private:
         assert same(servers, look(allowed.url(files[0])))["features"]
         with pytest.raises(CallError) as caught:
@@ -143,12 +145,16 @@ def test_images(servers):
 
 
 def test_an_option_that_follows_unknown_code_is_refused_by_name(servers):
-    if not (servers.has_images and servers.digests == "unknown"):
-        pytest.skip("it needs images, and unknown code")
+    if not servers.has_images:
+        pytest.skip("the model takes no images")
     for what, body, options in (
         ("Block hashes", chat("Hi"), {"block_hashes": {"block_size": 16}}),
         ("Media with a uuid", chat([image(picture(), uuid="a")]), {}),
     ):
+        if f"without {what.lower().replace('with a', 'by')}:" not in servers.sidecar.log:
+            assert servers.digests == "as they are"
+            assert servers.sidecar.client.chat(body, **options).token_ids
+            continue
         with pytest.raises(CallError, match=f"{what} cannot be had on vLLM") as caught:
             servers.sidecar.client.chat(body, **options)
         assert caught.value.reason == "UNSUPPORTED_VLLM"

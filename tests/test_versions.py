@@ -23,13 +23,14 @@ from tokenside.providers.upstream.version import INSTALLED, TESTED, at_least
 from .support import folders
 from .support.bodies import chat, look, picture, prose
 from .support.folders import ROOT
+from .support.media_host import MediaHost
 from .support.next_vllm import VERSION, next_vllm
 from .support.pair import SETUPS, on
 from .support.processes import SIDECAR, Sidecar, run_forked, tokenside
 
 # A name that the next vLLM spells differently, the path that it costs, and the reason's words.
 RENAMED = {
-    "_postprocess_messages": ("history", "_postprocess_messages (gone)"),
+    "_strip_claude_code_billing_header": ("history", "_billing_header (gone)"),
     "_validate_parallel_fields": ("reply", "protocol:MultiModalFeatures"),
     "_get_mm_prompt_updates": ("image_layout", "Processor._cached_apply_hf_processor"),
     "_get_mm_identifier": ("block_hashes", "InputProcessor._get_mm_identifier (gone)"),
@@ -146,6 +147,20 @@ def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair,
         assert status == 1
         assert f"The sidecar runs vLLM {VERSION}, and the engine" in out
         assert "different" not in out
+
+
+@pytest.mark.families
+def test_urls_are_refused_on_a_vllm_that_would_download_past_the_guard(tmp_path):
+    env = next_vllm(tmp_path, ["async_get_bytes"])
+    allowed = ("--allow-private-media-hosts", "127.0.0.1")
+    with (
+        MediaHost() as host,
+        Sidecar(folders.SMOLVLM, *allowed, env=env, launcher=SIDECAR) as sidecar,
+    ):
+        assert sidecar.client.chat(look(picture())).features
+        with pytest.raises(CallError, match="Media by URL cannot be had"):
+            sidecar.client.chat(look(host.url(picture())))
+    assert host.hits == []
 
 
 @pytest.mark.skipif(at_least(0, 35), reason="this version can generate")

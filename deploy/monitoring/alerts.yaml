@@ -62,7 +62,7 @@ spec:
           annotations:
             summary: "{{ $labels.pod }} gets no list of adapters from {{ $labels.url }}."
         - alert: TokensideDiffersFromAnEngine
-          expr: tokenside_engine_differs > 0
+          expr: max_over_time(tokenside_engine_differs[10m]) > 0 # A mixed pool shows only at times.
           for: 30m # The engines and the sidecars of a rolling upgrade differ for a while.
           labels: {severity: warning}
           annotations:

@@ -9,7 +9,7 @@ from vllm.lora.request import LoRARequest
 from ...core.requests import Adapter
 
 FOLLOWS = {
-    "stock": [
+    "block_hashes": [
         "vllm.entrypoints.serve.engine.serving:BaseServing._maybe_get_adapters",
         "vllm.entrypoints.serve.engine.serving:BaseServing._get_active_default_mm_loras",
     ],

@@ -6,12 +6,14 @@ import logging
 from argparse import Namespace
 from dataclasses import asdict
 
+import msgspec
 import vllm
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
 
+from ...core.engine_match import RenderFingerprint
 from ...core.errors import explain
 from ...core.requests import BlockHashing, Json
 from ...core.results import Fingerprint, ModelInfo
@@ -67,8 +69,10 @@ def hashing_of(flags: Namespace, config: VllmConfig) -> BlockHashing:
 
 def _render_fingerprint(renderer: BaseRenderer) -> Json | None:
     """Found now, while the files are those that were loaded. vLLM has one since 0.36."""
-    fingerprint = getattr(renderer, "fingerprint", None)
-    return fingerprint and asdict(fingerprint)
+    if (fingerprint := getattr(renderer, "fingerprint", None)) is None:
+        return None
+    msgspec.convert(reply := asdict(fingerprint), RenderFingerprint)  # Raises for another shape.
+    return reply
 
 
 def _template(serving: ServingRender) -> object:

@@ -1,10 +1,11 @@
 """Parts that a server can do without, if the installed vLLM no longer has what they need."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from ...core.errors import Reason, RequestError, explain
+from ...core.errors import FatalError, Reason, RequestError, explain
 from ...core.fast_paths import StepAside
 from ..upstream.version import INSTALLED
 
@@ -19,6 +20,15 @@ def if_possible(what: str, build: Callable[[], T]) -> T | None:
     except Exception as error:
         log.warning("Going on without %s: %s", what, cannot_build(error))
         return None
+
+
+@contextmanager
+def needed_for(flag: str) -> Iterator[None]:
+    """Goes around the imports and the work that a flag needs. If they fail, the start stops."""
+    try:
+        yield
+    except Exception as error:
+        raise FatalError(f"{flag} cannot be honoured: {cannot_build(error)}") from None
 
 
 def unavailable(what: str) -> RequestError:

@@ -2,18 +2,16 @@
 
 import copy
 from argparse import Namespace
-from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.renderers import BaseRenderer
 
-from ...core.errors import FatalError
 from ..upstream.stock.app_state import render_app_state
 from ..upstream.stock.serving import keep_masks
 from .adapters import declared_adapters
-from .optional import cannot_build, if_possible
+from .optional import if_possible, needed_for
 
 FOLLOWS = {
     "stock": [
@@ -55,7 +53,10 @@ def load_serving(config: VllmConfig, flags: Namespace, hash_model: str) -> Servi
     renderer = serving.online_renderer.renderer
     load_processor(renderer)
     if renderer.mm_processor is not None and hash_model != config.model_config.model:
-        _hash_media_as(renderer.mm_processor, hash_model)
+        with needed_for("--hash-model"):
+            from ..upstream.media.media_hashes import hash_media_as
+
+            hash_media_as(renderer.mm_processor, hash_model)
     return serving
 
 
@@ -63,12 +64,3 @@ def load_processor(renderer: BaseRenderer) -> None:
     """Call before the fork, so that workers share it."""
     if renderer.mm_processor is not None:
         renderer.mm_processor.info.get_hf_processor()
-
-
-def _hash_media_as(processor: Any, model: str) -> None:
-    try:
-        from ..upstream.media.media_hashes import hash_media_as
-
-        hash_media_as(processor, model)
-    except Exception as error:
-        raise FatalError(f"--hash-model cannot be honoured: {cannot_build(error)}") from None

@@ -1,5 +1,6 @@
 """How vLLM gets a request's media: attached bytes, guarded downloads, and headers for pixels."""
 
+import secrets
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -7,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from vllm import envs
 from vllm.multimodal.media import (
     MEDIA_CONNECTOR_REGISTRY,
     ImageMediaIO,
@@ -20,6 +22,7 @@ from ...core.limits import past_limit
 from ...core.settings import Limits
 from ...core.supervision import HEAVY, Supervisor
 from ..upstream.stock.refusals import blaming_the_request
+from ..upstream.stock.threadless import run_threadless
 from .download import Downloads
 from .image_files import pixel_count
 
@@ -129,6 +132,18 @@ class Connector(MediaConnector):
         self.connection = _GuardedConnection(media, self.allowed_media_domains)
         with blaming_the_request():
             return await super().load_from_url_async(url, _AsBytes())
+
+
+def downloads_are_guarded(limits: Limits) -> bool:
+    """Whether this vLLM downloads through `Downloads`, which has the address guard. May raise."""
+
+    async def fetch() -> bytes:
+        media, url = RequestMedia(limits), f"http://127.0.0.1:0/{secrets.token_hex()}"
+        media.downloads.add_files({url: b"guarded"})  # So nothing is sent, if the guard is used.
+        media.begin_render({}, None)
+        return await MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR).fetch_bytes(url)
+
+    return run_threadless(fetch()) == b"guarded"
 
 
 class _GuardedConnection:

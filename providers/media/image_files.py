@@ -2,13 +2,16 @@
 
 from io import BytesIO
 
+from PIL import Image
 from vllm.multimodal import image
+
+_open = getattr(image, "open_image", Image.open)  # vLLM's own takes fewer formats.
 
 
 def pixel_count(data: bytes) -> int:
     """Zero for a file that is not an image."""
     try:
-        width, height = image.open_image(BytesIO(data)).size
+        width, height = _open(BytesIO(data)).size
     except Exception:  # Pillow has no one kind of error for a bad file.
         return 0
     return width * height
@@ -16,7 +19,7 @@ def pixel_count(data: bytes) -> int:
 
 def is_damaged(data: bytes) -> bool:
     try:
-        image.open_image(BytesIO(data)).load()
+        _open(BytesIO(data)).load()
     except Exception:
         return True
     return False

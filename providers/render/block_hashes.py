@@ -68,7 +68,7 @@ class BlockHasher:
 
 
 def _import_hasher() -> Callable[..., Digests]:
-    require_known("block_hashing")
+    require_known("block_hashes")
     from ..upstream.blocks.block_hasher import hash_blocks
 
     return hash_blocks

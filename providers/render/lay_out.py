@@ -25,6 +25,8 @@ FOLLOWS = {
         "vllm.renderers.base:BaseRenderer._process_singleton_async",
         "vllm.renderers.base:BaseRenderer._process_tokens",
         "vllm.renderers.base:BaseRenderer._process_tokens_async",
+        "vllm.renderers.hf:HfRenderer._process_tokens",
+        "vllm.renderers.hf:HfRenderer._process_tokens_async",
     ],
 }
 

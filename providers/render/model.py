@@ -24,7 +24,7 @@ from ..loading import stock
 from ..loading.adapters import as_request
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
-from ..loading.optional import if_possible, unavailable
+from ..loading.optional import if_possible, needed_for, unavailable
 from ..media.urls import has_uuids
 from ..upstream.followed.known_code import require_known
 from ..upstream.stock.serving import tokenize_limit
@@ -67,9 +67,10 @@ class Model:
 
         begin("loading the tokenizer, template and processor")
         if settings.models:
-            from ..upstream.start_up import process_state
+            with needed_for("--models"):
+                from ..upstream.start_up import process_state
 
-            process_state.forget_processor_template(config.model_config.tokenizer)
+                process_state.forget_processor_template(config.model_config.tokenizer)
         load = _load_for_one_thread if settings.fast_paths else stock.load_serving
         self.stock = load(config, flags, hash_model)
         renderer = self.stock.online_renderer.renderer

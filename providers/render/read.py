@@ -12,7 +12,8 @@ from ...core.json_text import read_body, text_size, write
 from ...core.limits import past_limit
 from ...core.requests import Json, RenderRequest
 from ...core.settings import MIB, Limits, RenderSettings
-from ..media.connector import current_media
+from ..loading.optional import if_possible, unavailable
+from ..media.connector import current_media, downloads_are_guarded
 from ..media.urls import embed_media, needs_fetching, tokenizer_reads_urls
 from ..upstream.stock.refusals import blaming_the_request, from_validation
 from ..upstream.stock.serving import payload_fields, validator_for
@@ -43,10 +44,18 @@ class Reader:
         renderer = stock.online_renderer.renderer
         self._config = renderer.model_config
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
+        self._may_fetch = if_possible(
+            "media by URL", lambda: downloads_are_guarded(settings.limits)
+        )
 
     async def read(self, request: RenderRequest, run: Run) -> Parsed:
         start, parsed = perf_counter(), None
-        if self._fast and "history" in run.paths and request.api != "completion":
+        if (
+            self._fast
+            and self._may_fetch
+            and "history" in run.paths
+            and request.api != "completion"
+        ):
             with run.attempting("history"):
                 parsed = await self._fast.read(request, self._validate_for_reuse, run)
                 run.used("history")
@@ -62,6 +71,8 @@ class Reader:
     async def _read_whole(self, request: RenderRequest, run: Run) -> Parsed:
         body = self.plain_body(request)
         may_wait = needs_fetching(body, run.media)
+        if may_wait and not self._may_fetch:
+            raise unavailable("Media by URL")
         if self._tokenizer_reads_urls:
             with blaming_the_request():
                 await embed_media(body, self._config, self._settings.limits)

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -43,20 +44,25 @@ def guard_tokenizer(
     most_bytes, most_tokens = _most_bytes(context, limits), max(context, tokenize_limit or 0)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
-    def encode(text: str, add_special_tokens: bool = False) -> bytes:
+    def tokenize_unchecked(prompt: Json, params: TokenizeParams) -> Json:
+        own = renderer
         if (faster := _REPLACEMENT.get()) is not None:
-            return pack(faster(text, add_special_tokens=add_special_tokens)["input_ids"])
-        return pack(tokenizer.encode(text, add_special_tokens=add_special_tokens))
+            own = copy.copy(renderer)  # No parser or processor is to get that tokenizer.
+            own.tokenizer = faster
+        return type(renderer).tokenize_prompt(own, prompt, params)
 
-    def count(text: str) -> int:
-        return len(encode(text)) // 4
+    def encode_as(prompt: Json, text: str, add_special_tokens: bool = False) -> bytes:
+        """A renderer may tokenize a text differently if its prompt has media."""
+        params = TokenizeParams(max_total_tokens=None, add_special_tokens=add_special_tokens)
+        return pack(tokenize_unchecked(prompt | {"prompt": text}, params)["prompt_token_ids"])
 
-    def in_parts(text: str, params: TokenizeParams) -> list[int] | None:
+    def in_parts(prompt: Json, params: TokenizeParams) -> list[int] | None:
         """None if the tokenizer does more than put its special tokens around a text."""
+        encode = partial(encode_as, prompt)
         before, bare, after = encode("a", params.add_special_tokens).partition(encode("a"))
         if not bare:
             return None
-        text = params.apply_pre_tokenization(tokenizer, {"prompt": text})["prompt"]
+        text = params.apply_pre_tokenization(tokenizer, prompt.copy())["prompt"]
         ids = PromptEncoder(encode, inf, current_media(), count_limit).encode(text)
         shared = list(range(tokenizer.max_token_id + 1))  # Or each ID would be an object.
         return list(map(shared.__getitem__, array("I", before + ids + after)))
@@ -68,10 +74,12 @@ def guard_tokenizer(
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         is_whole = params.truncate_prompt_tokens is None
         is_a_count = is_whole and count_limit is not None and not params.return_token_offsets
-        if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(text, params)):
+        if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(prompt, params)):
             prompt["prompt_token_ids"] = ids
         elif is_whole and params.max_input_tokens and params.max_input_tokens <= most_tokens:
-            if is_far_over(text, params.max_input_tokens, count):
+            if is_far_over(
+                text, params.max_input_tokens, lambda one: len(encode_as(prompt, one)) // 4
+            ):
                 raise past_the_context(params.max_total_tokens)
         elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:
             what = f"This request needs the slow tokenizer for over {most_bytes} bytes of text"
@@ -81,11 +89,7 @@ def guard_tokenizer(
 
     def tokenize(prompt: Json, params: TokenizeParams) -> Json:
         check(prompt, params)
-        own = renderer
-        if (faster := _REPLACEMENT.get()) is not None:
-            own = copy.copy(renderer)  # No parser or processor is to get that tokenizer.
-            own.tokenizer = faster
-        return type(renderer).tokenize_prompt(own, prompt, params)
+        return tokenize_unchecked(prompt, params)
 
     async def tokenize_async(prompt: Json, params: TokenizeParams) -> Json:
         if _REPLACEMENT.get() is not None:  # vLLM's threads are bound to its own tokenizer.

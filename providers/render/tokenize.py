@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 FOLLOWS = {
     "inline": [
         "vllm.renderers.base:BaseRenderer.tokenize_prompts_async",
+        "vllm.renderers.base:BaseRenderer.tokenize_prompt",
+        "vllm.renderers.base:BaseRenderer.tokenize_prompt_async",
         "vllm.renderers.base:BaseRenderer._tokenize_singleton_prompt",
         "vllm.renderers.base:BaseRenderer._tokenize_singleton_prompt_async",
     ],

@@ -101,7 +101,7 @@ class EngineSource:
         try:
             engine.cards = (await get("/v1/models", _List)).data
         except Exception:
-            engine.identified_at = -inf  # It may come back as another version.
+            engine.identified_at, engine.fingerprint = -inf, None  # Another may take its place.
             raise
         if monotonic() < engine.identified_at + _IDENTIFY_EVERY_SECONDS:
             return
@@ -109,10 +109,8 @@ class EngineSource:
         # A proxy may keep either route to itself. The second needs 0.36 and --enable-scale-out.
         with suppress(aiohttp.ClientError, OSError, ValueError):
             engine.version = (await get("/version", _Version)).version
-        try:
+        with suppress(aiohttp.ClientError, OSError, ValueError):
             engine.fingerprint = await get(FINGERPRINT_PATH, RenderFingerprint)
-        except (aiohttp.ClientError, OSError, ValueError):
-            engine.fingerprint = None
 
     def _failed(self, error: object) -> None:
         if self._is_up:

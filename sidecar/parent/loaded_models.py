@@ -18,6 +18,7 @@ from ...core.logs import silence_libraries
 from ...core.model_files import NO_FILE, ModelFile
 from ...core.settings import RenderSettings
 from ...providers.loading.environment import prepare_for_rendering
+from ...providers.loading.optional import needed_for
 from ..ipc.control import Failed, Loaded
 
 if TYPE_CHECKING:
@@ -142,9 +143,10 @@ class LoadedModels:
 
     def _forget_files(self) -> None:
         if self._settings.models:
-            from ...providers.upstream.start_up.process_state import forget_loaded_files
+            with needed_for("--models"):
+                from ...providers.upstream.start_up.process_state import forget_loaded_files
 
-            forget_loaded_files()
+                forget_loaded_files()
 
     def _prepare_to_fork(self, free_old_models: bool = False) -> None:
         from ...providers.loading.stock import load_processor

@@ -4,6 +4,7 @@ import json
 import ssl
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from typing import Any
@@ -57,9 +58,12 @@ class Reference:
         status, reply = self._call("/version", None)
         self.version: str | None = reply.get("version") if status == 200 else None
         """None if a proxy keeps that route to itself."""
-        status, reply = self._call(FINGERPRINT_PATH, None)
-        self.fingerprint = msgspec.convert(reply, RenderFingerprint) if status == 200 else None
+        self.fingerprint: RenderFingerprint | None = None
         """vLLM has that route since 0.36, with --enable-scale-out."""
+        with suppress(msgspec.ValidationError):
+            self.fingerprint = msgspec.convert(
+                self._call(FINGERPRINT_PATH, None)[1], RenderFingerprint
+            )
         self.renders = self._call("/v1/completions/render", {"prompt": "a"})[0] not in (403, 404)
         """`vllm serve` has the render routes only with --enable-scale-out."""
 

@@ -104,7 +104,6 @@ class FastPaths:
         return HistoryReader(self._stock, self._settings, self._conversations), turns
 
     def _blocks(self) -> KnownBlocks:
-        require_known("block_hashing")
         require_known("block_hashes")
         from ...upstream.blocks import block_hasher  # noqa: F401  Without it there is nothing to resume.
 

@@ -15,13 +15,11 @@ from ....core.requests import BlockHashing
 from ....core.results import Digests, Rendered, in_prompt_order
 
 FOLLOWS = {
-    "block_hashing": [
+    "block_hashes": [
         "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys",
         "vllm.v1.core.kv_cache_utils:_gen_mm_extra_hash_keys",
         "vllm.v1.core.kv_cache_utils:_gen_lora_extra_hash_keys",
         "vllm.v1.engine.input_processor:InputProcessor._get_mm_identifier",
-    ],
-    "block_hashes": [
         "vllm.v1.core.kv_cache_utils:get_request_block_hasher",
         "vllm.v1.core.kv_cache_utils:generate_lookahead_block_hash_extra_keys",
     ],

@@ -21,6 +21,7 @@ FOLLOWS = {
     "inline": [
         "vllm.renderers.hf:HfRenderer.render_messages",
         "vllm.renderers.hf:HfRenderer.render_messages_async",
+        "vllm.renderers.chat_utils.chat_message:parse_chat_messages_async",
     ],
 }
 

@@ -15,6 +15,7 @@ FOLLOWS = {
         "vllm.renderers.chat_utils.chat_message:parse_chat_message_content",
         "vllm.renderers.chat_utils.chat_message:parse_chat_message_content_parts",
         "vllm.renderers.chat_utils.chat_message:parse_chat_message_content_part",
+        "vllm.renderers.chat_utils.chat_message:parse_chat_message_content_mm_part",
         "vllm.renderers.chat_utils.chat_message:_strip_claude_code_billing_header",
         "vllm.renderers.chat_utils.types:CustomChatCompletionMessageParam",
     ],

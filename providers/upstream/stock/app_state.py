@@ -1,6 +1,5 @@
 """Has vLLM's own launcher build the objects behind the routes of `vllm launch render`."""
 
-import asyncio
 import copy
 from argparse import Namespace
 from contextlib import suppress
@@ -12,6 +11,7 @@ from vllm.entrypoints.launchers.render import app_state
 from vllm.renderers import BaseRenderer
 
 from ..rebind import rebound
+from .threadless import run_threadless
 
 
 def render_app_state(config: VllmConfig, flags: Namespace) -> State:
@@ -20,8 +20,7 @@ def render_app_state(config: VllmConfig, flags: Namespace) -> State:
     flags.enable_log_requests = False  # vLLM would log the prompts.
     with suppress(AttributeError):  # Then vLLM warms up, and the start only takes longer.
         initialize = rebound(initialize, renderer_from_config=_renderer_without_warm_up)
-    with asyncio.Runner(loop_factory=_LoopWithoutThreads) as runner:
-        runner.run(initialize(config, state, flags))
+    run_threadless(initialize(config, state, flags))  # It renders a few probes.
     return state
 
 
@@ -34,13 +33,3 @@ def _renderer_without_warm_up(*arguments: Any, **options: Any) -> BaseRenderer:
     renderer = app_state.renderer_from_config(*arguments, **options)
     skip_warm_up(renderer)
     return renderer
-
-
-class _LoopWithoutThreads(asyncio.SelectorEventLoop):
-    """vLLM renders a few probes as it starts, and would do so on its thread pools."""
-
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
-        async def run_now() -> Any:
-            return func(*args)
-
-        return self.create_task(run_now())
