@@ -102,6 +102,9 @@ def test_text_and_tools(servers):
     ):
         assert same(servers, {"prompt": long} | fields, "completion")
     assert same(servers, chat("Hi", temperature=-1)) is None
+    assert bool(same(servers, {"prompt": "Cut \ud83d"}, "completion")) == (
+        servers.name == "mistral"
+    )
     assert same(servers, {"prompt": prose() * 3}, "completion") is None
     counts = servers.sidecar.path_counts() - before
     assert counts["tokenizer"] >= (0 if servers.name == "mistral" else 6)

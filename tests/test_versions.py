@@ -150,6 +150,7 @@ def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair,
 
 
 @pytest.mark.families
+@pytest.mark.same_encoder
 def test_urls_are_refused_on_a_vllm_that_would_download_past_the_guard(tmp_path):
     env = next_vllm(tmp_path, ["async_get_bytes"])
     allowed = ("--allow-private-media-hosts", "127.0.0.1")

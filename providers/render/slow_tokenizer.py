@@ -3,7 +3,7 @@
 import copy
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from math import inf
@@ -12,6 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from vllm.renderers import BaseRenderer, TokenizeParams
 
+from ...core.fast_paths import StepAside
 from ...core.limits import past_limit
 from ...core.packed_ids import pack
 from ...core.requests import Json
@@ -45,11 +46,12 @@ def guard_tokenizer(
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
 
     def tokenize_unchecked(prompt: Json, params: TokenizeParams) -> Json:
-        own = renderer
         if (faster := _REPLACEMENT.get()) is not None:
             own = copy.copy(renderer)  # No parser or processor is to get that tokenizer.
             own.tokenizer = faster
-        return type(renderer).tokenize_prompt(own, prompt, params)
+            with suppress(StepAside):
+                return type(renderer).tokenize_prompt(own, prompt.copy(), params)
+        return type(renderer).tokenize_prompt(renderer, prompt, params)
 
     def encode_as(prompt: Json, text: str, add_special_tokens: bool = False) -> bytes:
         """A renderer may tokenize a text differently if its prompt has media."""

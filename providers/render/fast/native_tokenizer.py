@@ -70,7 +70,10 @@ class NativeTokenizer:
         return before + (bare[-room:] if self._cuts_left else bare[:room]) + after
 
     def for_vllm(self, run: Run) -> Any:
-        """A copy of the stock tokenizer, for one request, whose plain calls are answered here."""
+        """A copy of the stock tokenizer, for one request, whose calls are answered here.
+
+        A call raises `StepAside` if it needs the stock tokenizer.
+        """
         twin: Any = object.__new__(self._class_for_vllm)
         vars(twin).update(vars(self._stock))
         vars(twin)["native_call"] = lambda *call: run.attempt("tokenizer", self._call, *call)
@@ -96,4 +99,4 @@ class _CallsNative:
     def __call__(self, text: Any, *arguments: Any, **options: Any) -> Any:
         if type(text) is str and not arguments and (made := self.native_call(text, options)):
             return made
-        return super().__call__(text, *arguments, **options)  # type: ignore[misc]
+        raise StepAside("text")
