@@ -73,7 +73,7 @@ def test_verify_sends_each_api_to_its_own_route(pair):
     assert "POST /v1/responses/render" in pair.stock.log
 
 
-@on("qwen2.5")
+@on("qwen3")
 def test_a_sidecar_notices_an_engine_that_differs(pair):
     url, flags = f"http://127.0.0.1:{pair.stock.port}", SETUPS[pair.name][1]
     unused = ("--default-chat-template-kwargs", '{"unused": true}')
@@ -83,13 +83,13 @@ def test_a_sidecar_notices_an_engine_that_differs(pair):
         wait_for(lambda: keys[1] in sidecar.metrics())
         return [sidecar.metrics()[key] for key in keys]
 
-    with Sidecar(pair.model, *flags, "--lora-from", url, "--no-fast-paths") as alike:
+    with Sidecar(pair.model, *flags, "--lora-from", url) as alike:
         assert differs(alike) == [0, 0]
         assert "may render other tokens" not in alike.log
     if at_least(0, 36):
         with Sidecar(pair.model, *flags, *unused, "--lora-from", url) as other:
             assert differs(other) == [0, 1]
-            assert "for main differs in --default-chat-template-kwargs" in other.log
+            assert " differs in --default-chat-template-kwargs" in other.log
             status, out, _ = verify(other, pair.stock, chat("Hi"))
         assert status == 1
         assert (

@@ -66,6 +66,7 @@ def test_a_count_is_exact_past_the_context(pair):
 
 
 @on("qwen2.5-vl", Repeat("mistral"), "gpt-oss", Repeat("no-fast-paths"))
+@pytest.mark.same_encoder
 def test_a_count_of_megabytes(pair):
     text = prose() + "0123456789" * 30_000 + "漢字、かな。<|im_end|>" * 12_000 + prose()
     flags = *SETUPS[pair.name][1], "--max-model-len", "4000000", *NO_VIDEO

@@ -25,7 +25,7 @@ from .support.bodies import chat, look, picture, prose
 from .support.folders import ROOT
 from .support.media_host import MediaHost
 from .support.next_vllm import VERSION, next_vllm
-from .support.pair import SETUPS, on
+from .support.pair import SETUPS, Repeat, on
 from .support.processes import SIDECAR, Sidecar, run_forked, tokenside
 
 # A name that the next vLLM spells differently, the path that it costs, and the reason's words.
@@ -69,6 +69,7 @@ def test_each_part_that_follows_code_is_gated_on_it():
     assert parts - gated == {"stock", "generation"}
 
 
+@pytest.mark.same_encoder
 def test_an_upgrade_shows_changes_of_logic_and_who_follows_them(tmp_path):
     file = tmp_path / "vllm/renderers/hf.py"
     file.parent.mkdir(parents=True)
@@ -98,6 +99,7 @@ def test_every_flag_of_this_version_is_classed():
 
 
 @pytest.mark.families
+@pytest.mark.same_encoder
 @pytest.mark.parametrize(
     "env",
     [{"VLLM_SYSTEM_START_DATE": "2020-01-02"}, {"VLLM_GPT_OSS_HARMONY_SYSTEM_INSTRUCTIONS": "1"}],
@@ -118,7 +120,7 @@ def test_a_tested_version_has_every_fast_path_and_no_warning(pair):
     assert "WARNING" not in pair.sidecar.log
 
 
-@on("smolvlm")
+@on(Repeat("smolvlm"))
 def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair, tmp_path):
     model, flags, _ = SETUPS[pair.name]
     env = next_vllm(tmp_path, [*RENAMED, "_mm_executor"])

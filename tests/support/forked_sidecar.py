@@ -25,6 +25,10 @@ def _do_imports():
     import_module("tokenside.sidecar.worker.main")
     for name in COMMON_ARCHITECTURES:
         import_module("vllm").ModelRegistry.models[name].load_model_cls()
+    import_module("vllm.model_executor.layers.quantization").get_quantization_config("awq")
+    known_code = import_module("tokenside.providers.upstream.followed.known_code")
+    for part in {one.part for one in known_code.all_followed()}:
+        known_code.changed_for(part)  # Its result is cached.
     os.environ.clear()
     os.environ.update(environment)  # Each parent prepares it again, from its own flags.
 

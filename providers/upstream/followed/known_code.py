@@ -45,7 +45,7 @@ def known_digests() -> dict[str, dict[str, str]]:
 
 def require_known(part: str) -> None:
     """Raises `StepAside` if the part follows code that no tested version has."""
-    if changed := _changed_for(part):
+    if changed := changed_for(part):
         more = f" and {len(changed) - _MOST_NAMED} more" * (len(changed) > _MOST_NAMED)
         raise StepAside(
             f"it follows code that has changed: {', '.join(changed[:_MOST_NAMED])}{more}"
@@ -53,8 +53,11 @@ def require_known(part: str) -> None:
 
 
 @cache
-def _changed_for(part: str) -> list[str]:
-    """A package's code must all be as on one version: a mixture of two has not been tested."""
+def changed_for(part: str) -> list[str]:
+    """The names that differ from the nearest tested version.
+
+    A package's code must all be as on one version, since a mixture of two has not been tested.
+    """
     names = list(dict.fromkeys(one.name for one in all_followed() if one.part == part))
     assert names, f"No module follows anything for {part}"
     changed = []
