@@ -36,7 +36,7 @@ demo: $(READY) ## Start the sidecar, and render a chat and an image over gRPC
 test: $(READY) ## Run the tests of the sidecar (VLLM=0.34.0 chooses another vLLM)
 	$(BIN)/pytest -n 2 -m "not engine and not families" $(ARGS)
 
-test-families: $(READY) ## Repeat the comparisons with stock vLLM on more model families
+test-families: $(READY) ## Repeat the comparisons with stock vLLM on more model families, and run the slow variants
 	$(BIN)/pytest -n 2 -m families $(ARGS)
 
 test-exact: $(READY) ## Run only the comparisons of text and images with stock vLLM

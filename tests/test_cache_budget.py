@@ -12,6 +12,7 @@ OWN_ENCODERS = [
 
 
 @pytest.mark.parametrize("setup", ["qwen3", *OWN_ENCODERS])
+@pytest.mark.families
 def test_full_caches_hold_no_more_than_their_budget_and_not_far_less(setup):
     status, output = run_forked("-m", "tests.support.charges", setup)
     assert status == 0, output

@@ -8,7 +8,7 @@ import pytest
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat, look, picture
-from .support.pair import SETUPS, on
+from .support.pair import SETUPS, Repeat, on
 from .support.processes import Sidecar, free_port, tokenside, wait_for
 from .support.stock import Stock
 
@@ -73,10 +73,10 @@ def test_verify_sends_each_api_to_its_own_route(pair):
     assert "POST /v1/responses/render" in pair.stock.log
 
 
-@on("qwen3")
+@on(Repeat("qwen3"))
 def test_a_sidecar_notices_an_engine_that_differs(pair):
     url, flags = f"http://127.0.0.1:{pair.stock.port}", SETUPS[pair.name][1]
-    unused = ("--default-chat-template-kwargs", '{"unused": true}')
+    unused = ("--default-chat-template-kwargs", '{"enable_thinking": false, "unused": true}')
 
     def differs(sidecar):
         keys = [("tokenside_engine_differs", url, what) for what in ("version", "fingerprint")]

@@ -284,6 +284,7 @@ def test_images_in_the_first_and_the_last_turn(pair):
 
 
 @pytest.mark.xdist_group("test_exact_templates")  # Those import vLLM into their process too.
+@pytest.mark.families
 def test_the_parser_that_adjusts_a_mistral_request_has_no_special_tokens_to_compile():
     from vllm.tokenizers.mistral import MistralTokenizer
     from vllm.utils.mistral import is_mistral_tokenizer

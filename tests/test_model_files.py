@@ -144,6 +144,7 @@ def test_with_no_model_left_it_is_not_ready(served):
     assert tokens(sidecar, chat("Hi"))
 
 
+@pytest.mark.families
 def test_a_name_stays_with_the_file_that_had_it(served):
     sidecar, config, _ = served
     config.apply(sidecar, early=named("early"))
