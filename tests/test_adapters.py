@@ -1,6 +1,7 @@
 """`--lora-from`: adapters that engines load while the sidecar runs."""
 
 import asyncio
+import json
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ from .support.bodies import chat, prose
 from .support.engines import KvEvents, make_adapter, stock_engine, together
 from .support.folders import SMOLLM
 from .support.pair import ROUTES
-from .support.processes import Sidecar, free_port, http_call, tokenside, wait_for
+from .support.processes import Sidecar, free_port, http_call, run_forked, tokenside, wait_for
 
 
 @pytest.mark.engine
@@ -116,3 +117,11 @@ def test_a_url_that_is_none_stops_the_start():
     status, _, err = tokenside("serve", SMOLLM, "--lora-from", "ftp://127.0.0.1", *listeners)
     assert status == 1
     assert "--lora-from needs a URL" in err
+
+
+def test_a_declared_adapter_keeps_the_layout_of_its_weights():
+    stacked = json.dumps({"name": "stacked", "path": "/a", "is_3d_lora_weight": True})
+    flags = SMOLLM, "--lora-modules", stacked, "plain=/b"
+    status, out = run_forked("-m", "tests.support.declared_adapters", *flags)
+    assert status == 0, out
+    assert json.loads(out.splitlines()[-1]) == {"stacked": True, "plain": False}
