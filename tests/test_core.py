@@ -16,12 +16,8 @@ from tokenside.core.limits import check_json_values
 from tokenside.core.network import is_public
 from tokenside.core.packed_ids import PackedIds, pack
 from tokenside.core.settings import Limits
-from tokenside.sidecar.front.conversation_key import conversation_key
 from tokenside.sidecar.ipc.channel import Channel, shared_memory
 from tokenside.sidecar.ipc.frames import Cancel, ToWorker
-
-from .support.bodies import chat
-from .support.typed import to_typed
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text()
 values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
@@ -120,17 +116,6 @@ def test_cpus_follow_the_cgroup_quota_on_a_large_host(tmp_path, monkeypatch, gro
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cpus(tmp_path) == cpus
-
-
-def test_turns_of_a_conversation_are_guessed_alike():
-    system = {"role": "system", "content": "Shared. " * 200}
-    first, second = (f"Question {n}, " + "at some length " * 9 for n in (1, 2))
-    for encode in (lambda b: json.dumps(b).encode(), lambda b: to_typed(b).SerializeToString()):
-        keys = [
-            conversation_key(encode(chat(system, *turns)))
-            for turns in ([first], [first, "On"], [second])
-        ]
-        assert keys[0] == keys[1] != keys[2]
 
 
 @given(st.lists(st.sampled_from([0, 1, 70_000, 5 << 20]), max_size=4), st.integers(50_000, 6 << 20))

@@ -135,7 +135,7 @@ class Connector(MediaConnector):
 
 
 def downloads_are_guarded(limits: Limits) -> bool:
-    """Whether this vLLM downloads through `Downloads`, which has the address guard. May raise."""
+    """True, or else it raises: vLLM must download through `Downloads`, which has the guard."""
 
     async def fetch() -> bytes:
         media, url = RequestMedia(limits), f"http://127.0.0.1:0/{secrets.token_hex()}"
@@ -143,7 +143,9 @@ def downloads_are_guarded(limits: Limits) -> bool:
         media.begin_render({}, None)
         return await MEDIA_CONNECTOR_REGISTRY.load(envs.VLLM_MEDIA_CONNECTOR).fetch_bytes(url)
 
-    return run_threadless(fetch()) == b"guarded"
+    if run_threadless(fetch()) != b"guarded":
+        raise RuntimeError("vLLM's downloads would pass by the address guard")
+    return True
 
 
 class _GuardedConnection:

@@ -21,7 +21,6 @@ class Job(msgspec.Struct, eq=False):
     holding: Holding | None
     """The call's part of the memory budget."""
     deadline: float | None
-    conversation_key: int = 0
     heavy: bool = False
     result: asyncio.Future[tuple[Done, bytes]] = msgspec.field(default_factory=asyncio.Future)
     arrived: float = msgspec.field(default_factory=monotonic)

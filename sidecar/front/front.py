@@ -14,7 +14,6 @@ from ..ipc.frames import Follow, Work
 from . import metrics
 from .audit_sampler import AuditSampler
 from .backlog import Job
-from .conversation_key import conversation_key
 from .engines import Engines
 from .model_folder import ReadModels, follow_folder
 from .parent_link import ParentLink
@@ -80,7 +79,6 @@ class Front:
         work = Work(next(self._ids), route, call.id, call.given_id is not None)
         work.switched_off = self.models.switched_off
         job = Job(work, body, call.holding, call.deadline)
-        job.conversation_key = conversation_key(body)
         job.heavy = self._settings.workers > 1 and len(body) > _HEAVY_BODY_BYTES
         work.keep_for_audit = self._audits.chooses(route)
         try:

@@ -5,8 +5,6 @@ import logging
 from functools import partial
 from time import monotonic
 
-from cachetools import LRUCache
-
 from ...core.errors import FatalError, Reason, RequestError
 from ...core.settings import QueueSettings
 from ..ipc.channel import Channel, shared_memory
@@ -30,7 +28,6 @@ from .worker_link import Duty, WorkerLink
 log = logging.getLogger(__name__)
 
 _FAILED_STARTS, _FAILED_RENEWALS = 10, 3
-_CONVERSATIONS = 50_000
 
 
 class Pool:
@@ -41,8 +38,6 @@ class Pool:
         self.backlog = Backlog(settings, size)
         self.workers = list[WorkerLink]()
         self._news: Follow | None = None
-        self._slots = LRUCache[int, int](_CONVERSATIONS)
-        """For each conversation's key, the slot of the worker that had its last request."""
         self._failed_starts = self._failed_renewals = 0
         self._closed = False
         self._spawning: set[asyncio.Task[object]] = set()
@@ -50,8 +45,8 @@ class Pool:
         metrics.WORKERS.set_function(self._warm)
 
     async def start(self) -> None:
-        for slot in range(self._size):
-            self._spawn(slot, Duty.SERVING)
+        for _ in range(self._size):
+            self._spawn(Duty.SERVING)
         while self._warm() < self._size:
             self.check_starts()
             await asyncio.sleep(0.01)
@@ -59,8 +54,8 @@ class Pool:
     async def renew(self) -> bool:
         """Replaces all workers at once, if the new ones get warm. Old ones finish their jobs."""
         self._failed_renewals = 0
-        for slot in range(self._size):
-            self._spawn(slot, Duty.STANDING_BY)
+        for _ in range(self._size):
+            self._spawn(Duty.STANDING_BY)
         while not (is_warm := self._warm(Duty.STANDING_BY) == self._size):
             if self._failed_renewals >= _FAILED_RENEWALS:
                 break
@@ -139,24 +134,17 @@ class Pool:
             for_heavy = self.may_be_heavy_on(free)
             if (job := self.backlog.take(heavy_too=bool(for_heavy))) is None:
                 return
-            worker = self._choose(job, for_heavy if job.heavy else free)
+            # The one that worked last is the likeliest to remember the conversation. One with
+            # downloads under way comes last, since the job would hold them up.
+            worker = max(
+                for_heavy if job.heavy else free, key=lambda one: (not one.jobs, one.since)
+            )
             if job.heavy or self._size == 1:
                 worker.start(job, Allowance.FULL)
             else:
                 worker.start(
                     job, Allowance.UNTIL_IT_WAITS if worker in for_heavy else Allowance.NONE
                 )
-
-    def _choose(self, job: Job, free: list[WorkerLink]) -> WorkerLink:
-        """The worker that knows the conversation, or else the one whose CPU caches are warmest.
-
-        A worker with downloads under way comes last, since the job would hold them up.
-        """
-        slot = self._slots.get(job.conversation_key)
-        worker = max(free, key=lambda one: (one.slot == slot, not one.jobs, one.since))
-        if job.conversation_key:
-            self._slots[job.conversation_key] = worker.slot
-        return worker
 
     def _received(self, worker: WorkerLink, head: ToFront, body: Body) -> None:
         if isinstance(head, Warm):
@@ -230,13 +218,13 @@ class Pool:
             elif not job.result.done():
                 self.backlog.put_back(job)
         if worker.duty is not Duty.RETIRED:
-            self._spawn(worker.slot, worker.duty)
+            self._spawn(worker.duty)
         self._dispatch()
 
-    def _spawn(self, slot: int, duty: Duty) -> None:
+    def _spawn(self, duty: Duty) -> None:
         if self._failed_starts >= _FAILED_STARTS:
             return
-        self.workers.append(worker := WorkerLink(slot, duty))
+        self.workers.append(worker := WorkerLink(duty))
         received, lost = partial(self._received, worker), partial(self._lost, worker)
         connection = self._parent.fork(shared := shared_memory())
         worker.channel = Channel(ToFront, shared, received, lost)

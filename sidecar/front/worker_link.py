@@ -19,8 +19,8 @@ class Duty(Enum):
 class WorkerLink:
     channel: Channel[ToFront]
 
-    def __init__(self, slot: int, duty: Duty) -> None:
-        self.slot, self.duty = slot, duty
+    def __init__(self, duty: Duty) -> None:
+        self.duty = duty
         self.pid = 0
         """0 until the worker has warmed up."""
         self.jobs: dict[int, Job] = {}

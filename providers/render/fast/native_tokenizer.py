@@ -12,6 +12,7 @@ from transformers import BatchEncoding
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import PackedIds
 from ....core.requests import Json
+from ...upstream.copies import shallow_copy
 from ...upstream.encoders.tokenizers import require_plain_tokenizer
 from ..run import Run
 from .cuts import Cuts
@@ -74,8 +75,7 @@ class NativeTokenizer:
 
         A call raises `StepAside` if it needs the stock tokenizer.
         """
-        twin: Any = object.__new__(self._class_for_vllm)
-        vars(twin).update(vars(self._stock))
+        twin = shallow_copy(self._stock, self._class_for_vllm)
         vars(twin)["native_call"] = lambda *call: run.attempt("tokenizer", self._call, *call)
         return twin
 

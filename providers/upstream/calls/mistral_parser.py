@@ -7,6 +7,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from ....core.fast_paths import StepAside
+from ..copies import shallow_copy
 from ..followed.known_code import require_known
 
 FOLLOWS = {
@@ -31,9 +32,7 @@ def lighten_parser(online: OnlineRenderer) -> None:
 def without_special_tokens(tokenizer: Any) -> Any:
     """A new parser compiles a pattern for each one, which for Mistral's thousand takes 100 ms."""
     kind = type(tokenizer)
-    twin: Any = object.__new__(type(kind.__name__, (kind,), {"all_special_tokens": ()}))
-    vars(twin).update(vars(tokenizer))
-    return twin
+    return shallow_copy(tokenizer, type(kind.__name__, (kind,), {"all_special_tokens": ()}))
 
 
 def _without_json_stream(stock: Any) -> type:

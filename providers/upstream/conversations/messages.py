@@ -16,7 +16,7 @@ from vllm.utils.mistral import is_mistral_tokenizer, mt
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
 from ....core.weigh import weigh
-from ..stock.serving import VALIDATORS, validator_for
+from ..stock.serving import validator_for
 from ..stock.validators import failing_fast
 from .plain_messages import as_validated, is_plain
 
@@ -180,9 +180,8 @@ class ResponsesSchema(ChatSchema):
         if any(item.get("type") in _TOOL_ITEMS for item in items):
             raise StepAside("tool_changes")
         ends = [item.get("type") in _OUTPUTS or _is_clients_message(item) for item in items]
-        messages = list(
-            map(Message, VALIDATORS["responses"]({"input": items}).input if items else ())
-        )
+        validated = validator_for("responses")({"input": items}).input if items else ()
+        messages = list(map(Message, validated))
         for message, ends_group in zip(messages, ends, strict=True):
             message.ends_group = ends_group  # An assistant's neighbouring items merge.
         return messages

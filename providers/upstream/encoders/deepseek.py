@@ -9,7 +9,7 @@ from vllm.tokenizers import deepseek_v4_encoding as encoder
 
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
-from ..rebind import rebound
+from ..copies import rebound
 
 FOLLOWS = {
     "template/deepseek_v4": [

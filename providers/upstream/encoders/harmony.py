@@ -20,7 +20,7 @@ from ....core.fast_paths import StepAside
 from ....core.packed_ids import pack
 from ..calls.paused_call import PromptSpec
 from ..conversations.messages import Message
-from ..rebind import rebound
+from ..copies import rebound
 from ..stock.endless import endless_config
 from ..stock.refusals import refusing_on_panic, unless_refused
 

@@ -13,6 +13,7 @@ from vllm.renderers.hf import HfRenderer, safe_apply_chat_template
 
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
+from ..copies import shallow_copy
 
 FOLLOWS = {
     "template/jinja": [
@@ -66,8 +67,8 @@ class TemplateCalls:
         self._config = renderer.model_config
         self._defaults = {"add_generation_prompt": False} | tokenizer.special_tokens_map
         # vLLM ends by calling the tokenizer. This copy of it gives back the call's arguments.
-        self._recorder = object.__new__(type(tokenizer))
-        vars(self._recorder).update(vars(tokenizer), apply_chat_template=_own_arguments)
+        self._recorder = shallow_copy(tokenizer)
+        vars(self._recorder)["apply_chat_template"] = _own_arguments
 
     def prepare(self, turns: list[Json], params: ChatParams) -> TemplateCall:
         """Raises `StepAside` if transformers would do more than render the template."""

@@ -10,6 +10,7 @@ from vllm.renderers import BaseRenderer, ChatParams
 from ....core.fast_paths import StepAside
 from ....core.packed_ids import pack
 from ....core.requests import Json
+from ..copies import shallow_copy
 
 FOLLOWS = {
     "template/mistral": [
@@ -49,9 +50,9 @@ class MistralCalls:
         stock = renderer.tokenizer
         self._mistral, self._tokenizer = stock.mistral, stock.tokenizer
         # This renderer stops where it would encode the request that it has built.
-        self._renderer, tokenizer = copy.copy(renderer), _shallow_copy(stock)
-        backend = tokenizer.transformers_tokenizer = _shallow_copy(stock.transformers_tokenizer)
-        backend.tokenizer = _shallow_copy(stock.mistral)
+        self._renderer, tokenizer = copy.copy(renderer), shallow_copy(stock)
+        backend = tokenizer.transformers_tokenizer = shallow_copy(stock.transformers_tokenizer)
+        backend.tokenizer = shallow_copy(stock.mistral)
         backend.tokenizer.encode_chat_completion = _stop
         self._renderer.tokenizer = tokenizer
 
@@ -96,18 +97,18 @@ class MistralCalls:
             )
 
         stock = self._mistral
-        mistral, instruct = _shallow_copy(stock), _shallow_copy(stock.instruct_tokenizer)
+        mistral, instruct = shallow_copy(stock), shallow_copy(stock.instruct_tokenizer)
         mistral.instruct_tokenizer, kind = instruct, type(instruct)
-        instruct.tokenizer = _shallow_copy(self._tokenizer)
+        instruct.tokenizer = shallow_copy(self._tokenizer)
         instruct.tokenizer.encode = encode_text
         instruct.encode_tool_message = encode_result
         instruct.encode_assistant_message = encode_answer
         instruct.decode = lambda *_, **__: ""  # It decodes the whole prompt, for no reader.
         merger = stock._instruct_request_normalizer
-        mistral._instruct_request_normalizer = _shallow_copy(merger)
+        mistral._instruct_request_normalizer = shallow_copy(merger)
         mistral._instruct_request_normalizer._aggregate_role = merge
         checks = stock._chat_completion_request_validator
-        own = mistral._chat_completion_request_validator = _shallow_copy(checks)
+        own = mistral._chat_completion_request_validator = shallow_copy(checks)
         own._validate_tools = lambda tools: hooks.tools(lambda: checks._validate_tools(tools))
         is_continued = vars(request.messages[0]).get("prefix")
         whole = [*messages[:-1], *request.messages] if is_continued else messages
@@ -124,10 +125,3 @@ def _is_text(part: object) -> bool:
 
 def _stop(request: Any, *_: object, **__: object) -> None:
     raise _Built(request)
-
-
-def _shallow_copy(original: Any) -> Any:
-    """`copy.copy` would load some of these anew from their files."""
-    twin = object.__new__(type(original))
-    vars(twin).update(vars(original))
-    return twin

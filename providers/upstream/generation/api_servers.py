@@ -16,7 +16,7 @@ from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ....core.requests import Api, Json
-from ..rebind import rebound
+from ..copies import rebound
 from ..stock.app_state import skip_warm_up
 from ..stock.endpoints import Endpoint
 from ..version import at_least

@@ -17,6 +17,7 @@ from vllm.renderers.hf import resolve_chat_template
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.transformers_utils.processor import cached_get_processor
 
+from ..copies import shallow_copy
 from ..followed.known_code import require_known
 
 FOLLOWS = {
@@ -53,9 +54,7 @@ def _copying_by(kind: Any, deep_copy: Callable[[Any, object], Any]) -> Iterator[
 
 def _view(tokenizer: Any, _memo: object = None) -> Any:
     """Another Python object around the same native tokenizer."""
-    view = object.__new__(type(tokenizer))
-    vars(view).update(vars(tokenizer))
-    return view
+    return shallow_copy(tokenizer)
 
 
 def _one_copy(tokenizer: Any, _memo: object) -> Any:

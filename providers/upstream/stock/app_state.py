@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.entrypoints.launchers.render import app_state
 from vllm.renderers import BaseRenderer
 
-from ..rebind import rebound
+from ..copies import rebound
 from .threadless import run_threadless
 
 

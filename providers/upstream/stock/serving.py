@@ -1,9 +1,9 @@
 """vLLM's `ServingRender`, which is the stock path, with its versions' differences evened out."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
+from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest
 from vllm.entrypoints.scale_out.render.serving import (
     AnthropicMessagesRequest,
     ChatCompletionRequest,
@@ -12,6 +12,7 @@ from vllm.entrypoints.scale_out.render.serving import (
     ServingRender,
 )
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import PlaceholderRangeInfo
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeChatRequest, TokenizeCompletionRequest
 
 from ....core.json_text import check_is_text
 from ....core.packed_ids import pack
@@ -27,8 +28,14 @@ _REQUEST_MODELS: dict[Api, Any] = {
     "messages": AnthropicMessagesRequest,
     "responses": ResponsesRequest,
 }
-VALIDATORS = {
-    api: failing_fast(model.__pydantic_validator__) for api, model in _REQUEST_MODELS.items()
+_TOKENIZE_MODELS: dict[Api, Any] = {
+    "chat": TokenizeChatRequest,
+    "completion": TokenizeCompletionRequest,
+    "messages": AnthropicCountTokensRequest,
+}
+_VALIDATORS = {
+    model: failing_fast(model.__pydantic_validator__)
+    for model in (*_REQUEST_MODELS.values(), *_TOKENIZE_MODELS.values())
 }
 REPLIES_HAVE_MASKS = "is_embed" in PlaceholderRangeInfo.model_fields
 """Whether vLLM's own HTTP reply says which positions of a span get embeddings."""
@@ -61,19 +68,8 @@ def tokenize_limit(serving: ServingRender) -> int | None:
     return getattr(serving.app_state.serving_tokenization, "max_tokenize_tokens", None)
 
 
-@cache
-def validator_for(api: Api, only_tokens: bool) -> Callable[[Json], Any]:
-    if not only_tokens:
-        return VALIDATORS[api]
-    from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest
-    from vllm.entrypoints.serve.tokenize import protocol
-
-    models = {
-        "chat": protocol.TokenizeChatRequest,
-        "completion": protocol.TokenizeCompletionRequest,
-        "messages": AnthropicCountTokensRequest,
-    }
-    return failing_fast(models[api].__pydantic_validator__)
+def validator_for(api: Api, only_tokens: bool = False) -> Callable[[Json], Any]:
+    return _VALIDATORS[(_TOKENIZE_MODELS if only_tokens else _REQUEST_MODELS)[api]]
 
 
 async def render_whole(serving: ServingRender, request: RenderRequest, body: Any) -> list[Rendered]:
