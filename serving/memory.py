@@ -24,14 +24,15 @@ class Growth:
     def __init__(self, budget: Budget) -> None:
         self._budget, self._trimmed_at = budget, -inf
         self._usual_bytes = _resident_bytes()
+        self.is_bloated = False
         self.bytes = 0
         """How far the process is above its usual size, with what the budget holds."""
 
     def measure(self, clock: float, is_quiet: bool) -> None:
         """Tells the budget too. A size counts as usual once it outlasts a trim in a quiet time."""
         budget = self._budget
-        is_bloated = _resident_bytes() - budget.held > self._usual_bytes + _MOST_KEPT_BYTES
-        if is_trimmed := is_bloated and clock > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
+        self.is_bloated = _resident_bytes() - budget.held > self._usual_bytes + _MOST_KEPT_BYTES
+        if is_trimmed := self.is_bloated and clock > self._trimmed_at + _SECONDS_BETWEEN_TRIMS:
             release_freed_memory()
             self._trimmed_at = clock
         uncounted = _resident_bytes() - budget.held - self._usual_bytes

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
 
 import msgspec
@@ -13,6 +14,7 @@ from .memory import Growth
 
 # Time is counted in ticks, so that no client is blamed while the server itself is held up.
 _TICK_SECONDS, _TICK_SECONDS_UNDER_PRESSURE = 0.05, 0.01
+_MOST_IDLE_SECONDS = 0.5
 _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
 _MOST_GROWTH_FOR_KEYLESS_BYTES = 64 * MIB
@@ -41,6 +43,7 @@ class Stalls:
         self._budget, self._timeout = budget, timeout
         self._open: set[Transfer] = set()
         self._clock, self._growth = 0.0, Growth(budget)
+        self._message_began = asyncio.Event()
 
     def begin(
         self,
@@ -50,6 +53,8 @@ class Stalls:
         is_keyless: bool = False,
     ) -> Transfer:
         self._open.add(transfer := Transfer(drop, self._clock, size, patience, is_keyless))
+        if size is None:
+            self._message_began.set()
         return transfer
 
     def begin_again(self, transfer: Transfer) -> None:
@@ -63,6 +68,7 @@ class Stalls:
     async def watch(self) -> None:
         budget, refusals = self._budget, 0
         while True:
+            await self._until_there_is_work()
             is_pressed = self._growth.bytes > budget.limit / 4
             tick = _TICK_SECONDS_UNDER_PRESSURE if is_pressed else _TICK_SECONDS
             await asyncio.sleep(tick)
@@ -73,6 +79,14 @@ class Stalls:
             for transfer in self._past_the_limit(arriving):
                 self._drop(transfer, budget.refusal())
             self._clock += tick
+
+    async def _until_there_is_work(self) -> None:
+        """Idle ticks would take 1% of a core. Only a gRPC message can cost memory unseen."""
+        if not (self._open or self._growth.is_bloated):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_MOST_IDLE_SECONDS):
+                    await self._message_began.wait()
+        self._message_began.clear()
 
     def _past_the_limit(self, arriving: list[Transfer]) -> list[Transfer]:
         """gRPC does not say how much of a message has come, so the process's growth must."""
