@@ -54,7 +54,9 @@ RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
 # Tokenside is installed apart from its dependencies, so a change to it ships as a small layer.
 FROM python AS package
 COPY . .
-RUN uv pip install --no-deps --compile-bytecode --prefix /package .
+# `vllm launch render` runs Tokenside, so that a chart can keep its command.
+RUN uv pip install --no-deps --compile-bytecode --prefix /package . \
+    && install --mode 755 cli/vllm.sh /package/bin/vllm
 
 FROM ${BASE} AS sidecar
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home tokenside \

@@ -61,7 +61,8 @@ bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 load: $(READY) ## Measure throughput and memory with one and two workers
 	$(BIN)/python -m bench.load
 
-bench-engine: $(READY) ## Measure the generation service against vLLM's engine called directly
+bench-engine: $(READY) ## Measure the gateway in front of a stock engine, and the generation service
+	$(BIN)/python -m bench.forward
 	$(BIN)/python -m bench.generate $(ARGS)
 
 bench-reuse: $(READY) ## Measure `tokenside reuse` on a log of 100,000 requests
@@ -85,12 +86,31 @@ lint: $(READY) ## Run ruff, mypy and buf
 
 check: lint test test-families test-engine ## Run lint and all the tests
 
-PROTO_OUT := proto
-proto: $(READY) ## Regenerate the Python code of proto/
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto --python_out=$(PROTO_OUT) \
-		--mypy_out=quiet:$(PROTO_OUT) proto/tokenside/v1/*.proto
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I proto --grpc_python_out=$(PROTO_OUT) \
-		--mypy_grpc_out=quiet:$(PROTO_OUT) $$(grep -l '^service' proto/tokenside/v1/*.proto)
+# Tools whose dependencies conflict with vLLM's each get an environment from requirements/tools/.
+.cache/tools/%/.ready: requirements/tools/%.txt | $(UV)
+	$(UV) venv --quiet --clear --python .tools/bin/python $(@D)
+	$(UV) pip install --quiet --python $(@D) --no-deps -r $<
+	touch $@
+
+# Generated code needs a runtime at least as new as its generator, and the client takes old ones.
+OLD_PROTOC := .cache/tools/protoc/bin/python -m grpc_tools.protoc
+STUBS := PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc
+SERVICES = $(shell grep -l '^service' proto/tokenside/v1/*.proto)
+PROTO_OUT := .
+proto: $(READY) .cache/tools/protoc/.ready ## Regenerate the Python code of proto/, and of Envoy's protocol
+	mkdir -p $(PROTO_OUT)/proto
+	$(OLD_PROTOC) -I proto --python_out=$(PROTO_OUT)/proto proto/tokenside/v1/*.proto
+	$(OLD_PROTOC) -I proto --grpc_python_out=$(PROTO_OUT)/proto $(SERVICES)
+	$(OLD_PROTOC) -I . --python_out=$(PROTO_OUT) gateway/envoy/ext_proc.proto
+	$(STUBS) -I proto --mypy_out=quiet:$(PROTO_OUT)/proto proto/tokenside/v1/*.proto
+	$(STUBS) -I proto --mypy_grpc_out=quiet:$(PROTO_OUT)/proto $(SERVICES)
+	$(STUBS) -I . --mypy_out=quiet:$(PROTO_OUT) gateway/envoy/ext_proc.proto
+
+lock-tools: | $(UV) ## Pin the environments of requirements/tools/ again
+	for wanted in requirements/tools/*.in; do \
+		$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.11 $$wanted \
+			-o $${wanted%.in}.txt || exit; \
+	done
 
 PIN = echo vllm==$(VLLM) | $(UV) pip compile --quiet --no-header --no-annotate \
 	--python-version 3.11 --overrides - pyproject.toml
@@ -112,4 +132,4 @@ digests: ## Record that Tokenside follows this version's code, which makes it a 
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock upgrade digests test-any-version
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock-tools lock upgrade digests test-any-version

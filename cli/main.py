@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
@@ -24,7 +25,8 @@ _COMMANDS = {
 }
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None, **defaults: str) -> None:
+    """`defaults` replace those that the command declares."""
     parser = argparse.ArgumentParser(
         prog="tokenside", description="vLLM's exact token IDs, on a CPU, over gRPC."
     )
@@ -42,7 +44,8 @@ def main() -> None:
         )
         flags_of[name] = Flags(subparser)
         command.add_flags(flags_of[name])
-    args, rest = parser.parse_known_args([_dashed(arg) for arg in sys.argv[1:]])
+    args, rest = parser.parse_known_args([_dashed(arg) for arg in argv or sys.argv[1:]])
+    vars(args).update(defaults)
     command, flags = _COMMANDS[args.command], flags_of[args.command]
     if "vLLM's flags" not in command.USAGE and rest:
         flags.parser.error(f"unrecognized arguments: {' '.join(rest)}")

@@ -9,8 +9,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 from tokenside.v1.render_pb2_grpc import RenderServiceStub
 from tokenside.v1.request_pb2 import Chat, Completion
 
-from ..core.api_shapes import NoRequest, UnclearApi, api_of
-from ..core.requests import Api
+from .api_shapes import Api, NoRequest, UnclearApi, api_of
 from .connection import Async, Blocking, call_errors
 
 Body = Mapping[str, Any] | bytes

@@ -1,11 +1,32 @@
-"""Whether an engine renders as a sidecar does, by what both say of themselves."""
+"""What a stock engine says of itself, and whether it renders as a sidecar does."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
+from yarl import URL
+
+from .errors import FatalError
 
 _BUILD_TAG = re.compile(r"\+[^;]*")
+
+
+class Card(msgspec.Struct):
+    """A model or an adapter in an engine's `/v1/models`."""
+
+    id: str
+    root: str | None = None
+    parent: str | None = None
+    max_model_len: int | None = None
+
+
+class Cards(msgspec.Struct):
+    data: list[Card]
+
+
+class Version(msgspec.Struct):
+    version: str
 
 
 class _Manifest(msgspec.Struct):
@@ -19,6 +40,17 @@ class RenderFingerprint(msgspec.Struct):
     render_fingerprint: str
     """A digest of the manifest, and then the versions of vLLM and of its tokenizer's library."""
     manifest: _Manifest = msgspec.field(default_factory=_Manifest)
+
+
+def engine_url(text: str, flag: str) -> URL:
+    """Without any `/v1` at its end, which OpenAI's clients want there."""
+    base = (text if "://" in text else f"http://{text}").rstrip("/")
+    with suppress(ValueError):
+        url = URL(base.removesuffix("/models").removesuffix("/v1"))
+        is_a_socket = text.startswith("unix:")
+        if url.scheme in ("http", "https") and url.host and not (url.query or is_a_socket):
+            return url
+    raise FatalError(f"{flag} needs a URL such as http://engine:8000")
 
 
 def same_version(ours: str, theirs: str) -> bool:

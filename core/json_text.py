@@ -80,7 +80,7 @@ def check_is_text(value: object, field: str | None = None) -> None:
         raise RequestError(SURROGATE_MESSAGE, field)
 
 
-def write_ids(packed: bytes) -> bytes:
+def write_ids(packed: bytes | memoryview) -> bytes:
     import numpy as np  # Here, as the front reads JSON too and has no other use for it.
 
     return orjson.dumps(np.frombuffer(packed, np.uint32), option=orjson.OPT_SERIALIZE_NUMPY)

@@ -108,6 +108,7 @@ class ModelInfo:
     fingerprint: Fingerprint
     render_fingerprint: Json | None = None
     """vLLM's own fingerprint of the model's files and flags, as its HTTP route gives it."""
+    reads_clock: bool = True
     hashing: BlockHashing = field(default_factory=BlockHashing)
     paths_off: dict[str, str] = field(default_factory=dict)
     """The fast paths that are off, each with its reason."""

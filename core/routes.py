@@ -28,7 +28,9 @@ API_OF_PATH: dict[str, Api] = {
     "/v1/responses": "responses",
 }
 """The HTTP routes that generate. The gateway serves them."""
+PATH_OF_API = {api: path for path, api in API_OF_PATH.items()}
 
+INPUT_TOKENS_PATH = "/v1/responses/input_tokens"
 FINGERPRINT_PATH = "/inference/v1/render_fingerprint"
 
 GRPC_METHODS = {
@@ -47,6 +49,7 @@ SIDECAR_ROUTES = {
     "/v1/chat/completions/derender": Route("ask_vllm"),
     "/v1/completions/derender": Route("ask_vllm"),
     "/v1/messages/count_tokens": Route("render_tokens", "messages"),
+    INPUT_TOKENS_PATH: Route("render_tokens", "responses"),
     "/tokenize": Route("render_tokens"),
     "/detokenize": Route("ask_vllm"),
     "/tokenizer_info": Route("ask_vllm", http_method="GET"),
@@ -56,3 +59,18 @@ SIDECAR_ROUTES = {
 """The sidecar's HTTP routes. The gateway passes them on to a sidecar."""
 
 ROUTES = GRPC_METHODS | SIDECAR_ROUTES
+
+_STORED_RESPONSE = r"/v1/responses/{id:[A-Za-z0-9_-][A-Za-z0-9_.:-]*}"
+_OTHER_INFERENCE = """
+    /v1/chat/completions/batch /v1/embeddings /v2/embed /pooling /classify /score /v1/score /rerank
+    /v1/rerank /v2/rerank /generative_scoring /v1/audio/transcriptions /v1/audio/translations
+    /cohere/v2/chat /v1/decisions /v1/systemone /inference/v1/generate /invocations
+"""
+ENGINE_ROUTES = {
+    **dict.fromkeys([*API_OF_PATH, *_OTHER_INFERENCE.split()], "POST"),
+    **{path: one.http_method for path, one in SIDECAR_ROUTES.items() if path != INPUT_TOKENS_PATH},
+    "/v1/models": "GET",
+    _STORED_RESPONSE: "GET",
+    f"{_STORED_RESPONSE}/cancel": "POST",
+}
+"""The routes of a stock engine that `--engine` passes on. Any other might change the engine."""

@@ -24,6 +24,8 @@ class ServerSettings:
     """What every server takes."""
 
     grpc: tuple[Address, ...] = ()
+    grpc_flag: str = "--grpc"
+    """The flag that gave those addresses."""
     http: Address | None = None
     admin: Address | None = None
     socket_mode: int = 0o660
@@ -114,6 +116,8 @@ class GatewaySettings:
     media_payload: str = "source"
     max_choices: int = MAX_CHOICES
     enable_scale_out: bool = False
+    sidecar_timeout: float = 2
+    probe_every: float = 60
     allowed_origins: tuple[str, ...] = ()
     """vLLM's default of all origins would let any web page use a server on its user's machine."""
     allowed_methods: tuple[str, ...] = ("*",)

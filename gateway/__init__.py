@@ -1,1 +1,5 @@
-"""The front for HTTP clients: has each request rendered, then answered. It imports no vLLM."""
+"""The front for HTTP clients and for Envoy. It imports no vLLM.
+
+`generating.py` answers from Tokenside's own generation service. `forwarding/` sends requests on to
+a stock vLLM server, and `envoy/` applies the same rule to those that Envoy sends on.
+"""

@@ -1,16 +1,13 @@
-"""What the gateway must know of each API: how to render it, and how to tell of an error."""
+"""How each API tells of an error: in a whole reply, and in a stream."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..client import AsyncRenderClient
 from ..core.errors import RequestError
 from ..core.json_text import write
 from ..serving.errors import ErrorShape, anthropic_error_json, error_json
 
 
 class Api(NamedTuple):
-    render: Callable[..., Awaitable[Any]]
     error_body: ErrorShape
     error_events: ErrorShape
     """The end of a stream that has begun."""
@@ -31,8 +28,8 @@ def _responses_event(error: RequestError) -> bytes:
 
 
 APIS = {
-    "chat": Api(AsyncRenderClient.chat, error_json, _openai_events),
-    "completion": Api(AsyncRenderClient.completion, error_json, _openai_events),
-    "messages": Api(AsyncRenderClient.messages, anthropic_error_json, _anthropic_event),
-    "responses": Api(AsyncRenderClient.responses, error_json, _responses_event),
+    "chat": Api(error_json, _openai_events),
+    "completion": Api(error_json, _openai_events),
+    "messages": Api(anthropic_error_json, _anthropic_event),
+    "responses": Api(error_json, _responses_event),
 }

@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from ..core.errors import Reason, RequestError
 from ..core.json_text import write
 from ..core.settings import GenerationSettings, ServerSettings
 from ..serving.calls import SECONDS_BUCKETS, Call
+from ..serving.grpc_server import Send
 from ..serving.messages import parse
 from ..serving.model_list import model_info, models_response
 from ..serving.server import Server
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from ..providers.engine.exchange import Exchange
 
 log = logging.getLogger(__name__)
-Send = Callable[[bytes], Awaitable[None]]
 
 _OPEN = Gauge("tokenside_open_generations", "Generate and Respond calls that are open")
 _TOKENS = Counter("tokenside_generation_tokens", "Tokens of finished calls", ["kind"])

@@ -66,6 +66,8 @@ class Calls:
 
             self.traces = traces.Traces(service, settings.otlp_traces_endpoint)
         self.ready = False
+        self.start_delay = "Wait for its health check."
+        """What a caller is told, after the fact that the server is still starting."""
         self.budget = Budget(settings.budget_bytes)
         self.stalls = Stalls(self.budget, settings.client_timeout)
         _HELD_BYTES.set_function(lambda: self.budget.held)
@@ -85,9 +87,8 @@ class Calls:
         if self._settings.api_key:
             check_api_key(self._settings.api_key, headers)
         if not self.ready:
-            raise RequestError(
-                "The server is still starting. Wait for its health check.", None, Reason.NOT_READY
-            )
+            message = f"The server is still starting. {self.start_delay}"
+            raise RequestError(message, None, Reason.NOT_READY)
 
     def onward_headers(self, call: Call) -> dict[str, str]:
         """Headers that carry the call's ID and trace into the calls that it makes to others."""

@@ -10,6 +10,7 @@ from ..core.errors import shorten
 
 log = logging.getLogger(__name__)
 
+Aspect = Literal["version", "fingerprint", "context", "tokens"]
 _DIFFERS = Gauge(
     "tokenside_engine_differs", "Whether an engine differs from the sidecar", ["url", "what"]
 )
@@ -22,7 +23,7 @@ class EngineDrift:
         self._url = url
         self._reported: dict[str, set[str]] = {}
 
-    def report(self, what: Literal["version", "fingerprint"], findings: set[str]) -> None:
+    def report(self, what: Aspect, findings: set[str]) -> None:
         """`findings` says how the engines differ now. Each is logged once, when it appears."""
         earlier, self._reported[what] = self._reported.get(what, set()), findings
         for finding in sorted(findings - earlier):

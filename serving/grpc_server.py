@@ -7,6 +7,7 @@ reading to the handler, which can refuse a call before its message has cost any 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -18,9 +19,14 @@ from .calls import Call, Calls
 from .grpc_keyless import KeylessServices
 from .grpc_messages import Context, GrpcMessages, refuse
 from .inflate import body_limit
+from .stalls import Patience
 
 Unary = Callable[[Call, bytes], Awaitable[bytes]]
-Stream = Callable[[Call, bytes, Callable[[bytes], Awaitable[None]]], Awaitable[None]]
+Send = Callable[[bytes], Awaitable[None]]
+Stream = Callable[[Call, bytes, Send], Awaitable[None]]
+Receive = Callable[[Patience], Awaitable[bytes | None]]
+"""Gives the call's next message, or None after its last."""
+Duplex = Callable[[Call, Receive, Send], Awaitable[None]]
 
 _MOST_PENDING_CALLS = 100_000
 
@@ -36,7 +42,7 @@ class GrpcServer:
         self.server = grpc.aio.server(options=list(_options(settings).items()))
 
     def add_service(self, service: ServiceDescriptor, handlers: Mapping[str, Any]) -> None:
-        """`handlers` come from `unary` and `stream`."""
+        """`handlers` come from `unary`, `stream` and `duplex`."""
         self._keyless.service_names.append(service.full_name)
         self._register(service.full_name, handlers)
 
@@ -58,6 +64,15 @@ class GrpcServer:
                 request = await self._request(call, context)
                 await self._messages.read_end(call, context)
                 await handle(call, request, send)
+            call.holding.resize(0)
+
+        return grpc.stream_stream_rpc_method_handler(self._served(method, answer))
+
+    def duplex(self, method: str, handle: Duplex) -> Any:
+        async def answer(call: Call, context: Context) -> None:
+            receive = partial(self._messages.read, call, context, self._limit)
+            with self._messages.streaming(context):
+                await handle(call, receive, partial(self._messages.write, context))
             call.holding.resize(0)
 
         return grpc.stream_stream_rpc_method_handler(self._served(method, answer))

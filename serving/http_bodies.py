@@ -9,7 +9,7 @@ from aiohttp.http_exceptions import HttpProcessingError
 from ..core.errors import MALFORMED, RequestError
 from ..core.settings import ServerSettings
 from .calls import Call, Calls
-from .inflate import body_limit, inflate, wrongly_encoded
+from .inflate import body_limit, decoded_body, wrongly_encoded
 from .stalls import Patience
 
 T = TypeVar("T")
@@ -26,9 +26,10 @@ class HttpBodies:
         """The bytes of a JSON body that is within the limit."""
         if request.content_type != "application/json":
             raise RequestError("Content-Type must be application/json.", kind=MALFORMED)
-        encoding = request.headers.get("Content-Encoding", "").lower()
-        if encoding in ("br", "zstd"):
-            raise RequestError("Content-Encoding must be gzip or deflate.", kind=MALFORMED)
+        return await self.read_body(call, request)
+
+    async def read_body(self, call: Call, request: web.Request) -> bytes:
+        """As `read_json`, for a body of any type."""
         self._limit.check(request.content_length or 0)
         pieces: list[bytes] = []
         try:
@@ -39,9 +40,8 @@ class HttpBodies:
             raise wrongly_encoded() from None
         body = b"".join(pieces)
         pieces.clear()
-        if encoding in ("gzip", "deflate"):
-            return await inflate(body, call.holding, self._limit)
-        return body
+        encoding = request.headers.get("Content-Encoding", "")
+        return await decoded_body(body, encoding, call.holding, self._limit)
 
     async def send(self, request: web.Request, whole: web.Response) -> web.StreamResponse:
         """Returns once the kernel has all of the reply, which must have been charged."""

@@ -1,6 +1,7 @@
 """The HTTP listeners: the service's own routes, and health and metrics."""
 
 import asyncio
+import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -37,6 +38,7 @@ class HttpServer:
         """Is called for the listener that has the service's routes."""
         self._settings, self._calls = settings, calls
         self._bodies = HttpBodies(settings, calls)
+        self.read_json, self.read_body = self._bodies.read_json, self._bodies.read_body
         self._memory = MemoryGauge()
         self._open = 0
         self._routes: list[web.RouteDef] = []
@@ -46,8 +48,10 @@ class HttpServer:
     def add_route(
         self, method: str, path: str, handle: Route, errors: ErrorShape = error_json
     ) -> None:
+        name = _name_of(path)
+
         async def serve(request: web.Request) -> web.StreamResponse:
-            call = self._calls.begin(path, request.headers)
+            call = self._calls.begin(name, request.headers)
             self._open += 1
             try:
                 return await self._answer(call, request, handle, errors)
@@ -56,9 +60,6 @@ class HttpServer:
                 call.holding.resize(0)
 
         self._routes.append(web.route(method, path, serve))
-
-    async def read_json(self, call: Call, request: web.Request) -> bytes:
-        return await self._bodies.read_json(call, request)
 
     async def unless_stalled(self, writing: Awaitable[None]) -> None:
         await self._calls.unless_stalled(writing, Patience.TIMEOUT)
@@ -72,7 +73,7 @@ class HttpServer:
             web.get("/metrics", self._metrics),
             *(() if admin else self._routes),
         ]
-        known = ", ".join(f"{route.method} {route.path}" for route in routes)
+        known = ", ".join(dict.fromkeys(f"{one.method} {_name_of(one.path)}" for one in routes))
 
         async def unknown(request: web.Request) -> web.Response:
             status = 405 if any(route.path == request.path for route in routes) else 404
@@ -136,7 +137,7 @@ class HttpServer:
         if not isinstance(response, web.Response):
             return response
         response.headers["X-Request-Id"] = call.id
-        if self.closing or self._is_old(request, call.start) or response.status == 408:
+        if self.should_reconnect(request) or response.status == 408:
             response.force_close()
         try:
             return await self._bodies.send(request, response)
@@ -147,10 +148,11 @@ class HttpServer:
             drop_frames(error)
             return _hang_up(request)
 
-    def _is_old(self, request: web.Request, now: float) -> bool:
-        age = self._settings.max_connection_age
+    def should_reconnect(self, request: web.Request) -> bool:
+        age, now = self._settings.max_connection_age, monotonic()
         # A connection's requests all carry the task that reads it.
-        return bool(age) and now - self._first_seen.setdefault(request.task, now) > age
+        is_old = bool(age) and now - self._first_seen.setdefault(request.task, now) > age
+        return is_old or self.closing
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(status=200 if self.healthy else 503)
@@ -166,6 +168,11 @@ class HttpServer:
         if self.with_other_metrics:
             text = await self.with_other_metrics(text)
         return web.Response(body=text, headers=headers)
+
+
+def _name_of(path: str) -> str:
+    """Without the pattern of a part such as `{id:...}`."""
+    return re.sub(r":[^}]*", "", path)
 
 
 def _hang_up(request: web.Request) -> web.Response:

@@ -4,7 +4,7 @@ import asyncio
 import zlib
 from typing import NamedTuple
 
-from ..core.errors import Reason, RequestError
+from ..core.errors import MALFORMED, Reason, RequestError
 from ..core.settings import MIB, ServerSettings
 from .budget import Holding
 
@@ -31,6 +31,15 @@ def looks_compressed(body: bytes) -> bool:
     """No request of ours begins as gzip or zlib do."""
     is_zlib = body[:1] == b"x" and int.from_bytes(body[:2]) % 31 == 0
     return is_zlib or body.startswith(b"\x1f\x8b")
+
+
+async def decoded_body(body: bytes, encoding: str, holding: Holding, limit: BodyLimit) -> bytes:
+    """Undoes an HTTP request's `Content-Encoding`."""
+    if encoding.lower() in ("gzip", "deflate"):
+        return await inflate(body, holding, limit)
+    if encoding.lower() not in ("", "identity"):
+        raise RequestError("Content-Encoding must be gzip or deflate.", kind=MALFORMED)
+    return body
 
 
 async def inflate(body: bytes, holding: Holding, limit: BodyLimit) -> bytes:

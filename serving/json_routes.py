@@ -1,6 +1,6 @@
 """Serves the sidecar's HTTP routes, each of which is JSON in and JSON out, from one function."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
 from aiohttp import web
@@ -13,7 +13,7 @@ from .http_server import HttpServer
 
 
 def add_sidecar_routes(
-    http: HttpServer, answer: Callable[[str, Call, bytes], Awaitable[bytes]]
+    http: HttpServer, answer: Callable[[str, Call, bytes], Awaitable[bytes]], paths: Iterable[str]
 ) -> None:
     """`answer` takes the path and the body. For a GET, that has the query's `model`."""
 
@@ -24,6 +24,6 @@ def add_sidecar_routes(
             body = write({"model": request.query.get("model")})
         return web.Response(body=await answer(path, call, body), content_type="application/json")
 
-    for path, route in SIDECAR_ROUTES.items():
+    for path in paths:
         errors = anthropic_error_json if path.endswith("/count_tokens") else error_json
-        http.add_route(route.http_method, path, partial(handle, path), errors)
+        http.add_route(SIDECAR_ROUTES[path].http_method, path, partial(handle, path), errors)

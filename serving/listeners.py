@@ -35,11 +35,15 @@ def listen(address: Address, flag: str, mode: int) -> tuple[socket.socket, Addre
 
 
 def listen_grpc(
-    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None, mode: int
+    server: grpc.aio.Server,
+    address: Address,
+    flag: str,
+    credentials: grpc.ServerCredentials | None,
+    mode: int,
 ) -> Address:
     # gRPC's own failure names no cause, and it would take a live server's socket file.
-    listen(address, "--grpc", mode)[0].close()
-    with _claiming(address, "--grpc", mode):
+    listen(address, flag, mode)[0].close()
+    with _claiming(address, flag, mode):
         if credentials:
             port = server.add_secure_port(str(address), credentials)
         else:

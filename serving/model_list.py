@@ -24,6 +24,7 @@ def model_info(info: ModelInfo) -> GetModelInfoResponse:
         loras=[Lora(name=name, path=path) for name, path in info.loras.items()],
         max_model_len=info.max_model_len,
         modalities=info.modalities,
+        reads_clock=info.reads_clock,
         vllm_version=info.vllm_version,
         tokenside_version=_VERSION,
         fingerprint=Fingerprint(**asdict(info.fingerprint)),

@@ -42,6 +42,7 @@ class Server:
         self.grpc = GrpcServer(settings, self._calls)
         self.http = HttpServer(settings, self._calls)
         self.onward_headers = self._calls.onward_headers
+        self.has_traces = self._calls.traces is not None
         self.curl_target = ""
         self._signals = asyncio.Queue[int]()
 
@@ -71,6 +72,9 @@ class Server:
     def set_healthy(self, healthy: bool) -> None:
         self.http.healthy = healthy and not self.http.closing
         self.grpc.set_healthy(self.http.healthy)
+
+    def set_start_delay(self, why: str) -> None:
+        self._calls.start_delay = why
 
     async def give_up(self) -> None:
         """Fails health and liveness for good, and waits to be stopped."""
@@ -111,7 +115,8 @@ class Server:
                 files.callback(Path(address.path).unlink, missing_ok=True)
 
         for address in settings.grpc:
-            opened("gRPC", listen_grpc(self.grpc.server, address, grpc_tls, mode))
+            flag = settings.grpc_flag
+            opened("gRPC", listen_grpc(self.grpc.server, address, flag, grpc_tls, mode))
         await self.grpc.start()
         if settings.http:
             listener, address = listen(settings.http, "--http", mode)

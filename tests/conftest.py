@@ -19,7 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 LONG_GROUPS = {"qwen2.5", "qwen2.5-vl", "test_model_files", "test_stalls", "test_heavy"}
-LONG_GROUPS |= {"gpt-oss", "test_gateway", "test_generation", "test_routing"}
+LONG_GROUPS |= {"gpt-oss", "test_gateway", "test_forwarding", "test_generation", "test_routing"}
 """These run first, so that no core waits at the end for one of them."""
 
 

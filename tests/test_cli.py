@@ -126,8 +126,9 @@ def test_a_flag_that_cannot_be_honoured_is_refused():
     [
         ("cli.main", {"grpc", "vllm", "torch", "rich", "aiohttp"}),
         ("sidecar.front.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
-        ("gateway.service", {"vllm", "torch", "transformers", "tokenside.providers"}),
-        ("client", {"vllm", "torch", "transformers"}),
+        ("gateway.envoy.processor", {"vllm", "torch", "transformers", "tokenside.providers"}),
+        ("gateway.generating", {"vllm", "torch", "transformers", "tokenside.providers"}),
+        ("client", {"vllm", "torch", "transformers", "tokenside.core"}),
         ("providers.loading.environment", {"vllm"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -32,6 +32,8 @@ def load(path):
 TEMPLATES = {
     path.partition("/")[0]: load(path)["spec"]["template"]
     for path in (
+        "engine/deployment.yaml",
+        "envoy/deployment.yaml",
         "generation/deployment.yaml",
         "llm-d/sidecar.yaml",
         "render/deployment.yaml",
@@ -43,7 +45,7 @@ CONTAINERS = {
     f"{name}/{container['name']}": container
     for name, pod in PODS.items()
     for container in pod.get("initContainers", []) + pod["containers"]
-    if "image" in container
+    if container.get("image", "").startswith("tokenside")
 }
 each_container = pytest.mark.parametrize("name", CONTAINERS)
 
@@ -170,7 +172,7 @@ def test_llm_ds_router_is_told_where_the_sidecar_is_and_what_it_serves():
     assert source["extractors"] == [{"pluginRef": "precise-prefix-cache-producer"}]
 
 
-@pytest.mark.parametrize("folder", ["generation", "render", "sidecar"])
+@pytest.mark.parametrize("folder", ["engine", "envoy", "generation", "render", "sidecar"])
 def test_only_the_probes_are_open_to_the_whole_cluster(folder):
     assert "network-policy.yaml" in load(f"{folder}/kustomization.yaml")["resources"]
     policy, labels = load(f"{folder}/network-policy.yaml")["spec"], TEMPLATES[folder]["metadata"]
@@ -211,6 +213,13 @@ def test_renderers_and_the_engine_load_the_same_model():
         if container["args"][0] != "gateway"
     }
     assert len(models) == 1
+
+
+def test_the_stock_engine_has_tokensides_flags_and_version():
+    (engine,), ours = PODS["engine"]["initContainers"], CONTAINERS["engine/tokenside"]
+    assert engine["args"][:3] == ours["args"][1:4]
+    assert flags(ours)["--engine"] == f"http://127.0.0.1:{flags(engine)['--port']}"
+    assert load("engine/kustomization.yaml")["images"][1]["newTag"] == f"v{TESTED[-1]}"
 
 
 def requirements(lines):

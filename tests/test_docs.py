@@ -9,15 +9,14 @@ from pathlib import Path
 
 import pytest
 
+from tokenside.providers.loading.environment import CPU_ENGINE, CPU_ENGINE_ENVIRONMENT
+
+from .support.pages import blocks
 from .support.processes import BIN, Sidecar, tokenside
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 pytestmark = pytest.mark.xdist_group("docs")
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 def anchors(page):
@@ -28,7 +27,7 @@ def anchors(page):
 @pytest.fixture(scope="module")
 def sidecar():
     """The README's own command, on free ports."""
-    _, command, *arguments = shlex.split(blocks("README.md", "sh")[1])
+    _, command, *arguments = shlex.split(blocks("README.md", "sh")[2])
     assert command == "serve"
     with Sidecar(*arguments) as server:
         yield server
@@ -44,7 +43,7 @@ def run(sidecar, interpreter, text):
 def test_the_readmes_examples(sidecar):
     ids = sidecar.client.chat({"messages": [{"role": "user", "content": "Hello"}]}).token_ids[:]
     (program,) = blocks("README.md", "python")
-    curl, render = blocks("README.md", "sh")[2].splitlines()
+    curl, render = blocks("README.md", "sh")[3].splitlines()
     assert run(sidecar, sys.executable, program) == f"{ids}\n"
     assert str(ids).replace(" ", "") in run(sidecar, "sh", curl)
     assert f"{len(ids)} tokens" in run(sidecar, "sh", render)
@@ -73,6 +72,12 @@ def test_the_settings_page_has_every_flag_of_the_sidecar():
     flags = set(re.findall(r"^  (--[\w-]+)", tokenside("serve", "--help")[1], re.M))
     assert "--workers" in flags
     assert flags <= set(re.findall(r"--[\w-]+", (ROOT / "docs/settings.md").read_text()))
+
+
+def test_the_command_for_a_stock_engine_is_the_one_that_the_tests_run():
+    words = shlex.split(blocks("docs/keep-your-engines.md", "sh")[0].replace("\\\n", ""))
+    variables = dict(word.split("=") for word in words[: words.index(".venv/bin/vllm")])
+    assert variables == {"TOKENSIDE_VLLM_PLATFORM": CPU_ENGINE, **CPU_ENGINE_ENVIRONMENT}
 
 
 def test_the_demo():

@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 
 from bench.forms import as_anthropic
@@ -9,9 +10,10 @@ from tokenside.client import CallError
 from tokenside.core.samples import TEXT
 from tokenside.providers.upstream.version import at_least
 
-from .support.bodies import calls, chat, look, picture, prose, result, tool, user
+from .support.bodies import calls, chat, image, look, picture, prose, result, tool, user
 from .support.conversations import Conversations, conversations
 from .support.misses import agent
+from .support.official_clients import openai_client
 from .support.pair import ROUTES, on
 from .support.processes import http_call
 
@@ -168,3 +170,32 @@ def test_version_ping_and_tokenizer_info(pair):
         assert "--enable-tokenizer-info-endpoint" in reply["error"]["message"]
     with pytest.raises(CallError, match=r"UNIMPLEMENTED.*/tokenize"):
         pair.client.call_route("/metrics")
+
+
+@on("qwen2.5", "gpt-oss", "qwen2.5-vl", "no-fast-paths")
+def test_openais_count_is_that_of_stocks_render(pair):
+    count = openai_client(pair.sidecar).responses.input_tokens.count
+    function = tool()["function"] | {"type": "function"}
+    bodies = [
+        {"input": TEXT},
+        {"input": [user("Hi")], "instructions": "Be brief.", "tools": [function]},
+    ]
+    if "image" in pair.client.model_info().modalities:
+        part = {
+            "type": "input_image",
+            "detail": "auto",
+            "image_url": image(picture())["image_url"]["url"],
+        }
+        bodies.append({"input": [user([part])]})
+    for body in bodies:
+        expected = len(pair.stock.post(ROUTES["responses"], body)[1]["token_ids"])
+        assert count(**body).to_dict() == {
+            "object": "response.input_tokens",
+            "input_tokens": expected,
+        }
+    context = pair.client.model_info().max_model_len
+    assert count(input="a " * context).input_tokens > context
+    assert count(input="a " * context, truncation="auto").input_tokens <= context
+    for field in ("conversation", "previous_response_id"):
+        with pytest.raises(openai.BadRequestError, match=field):
+            count(input="Hi", **{field: "a"})

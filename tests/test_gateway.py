@@ -8,17 +8,25 @@ import openai
 import pytest
 
 from tokenside.client import GenerationClient, RenderClient
-from tokenside.core.routes import API_OF_PATH, FINGERPRINT_PATH, SIDECAR_ROUTES
+from tokenside.core.routes import (
+    API_OF_PATH,
+    FINGERPRINT_PATH,
+    INPUT_TOKENS_PATH,
+    PATH_OF_API,
+    SIDECAR_ROUTES,
+)
 from tokenside.providers.upstream.version import at_least
 
-from .support.bodies import ask, chat, colour, tool
-from .support.engines import ONE_THREAD, ONE_TILE, stock_engine, together
-from .support.fields import FIELDS, REFUSED, SCHEMA, setting
-from .support.folders import SMOLLM, SMOLVLM
+from .support.bodies import chat
+from .support.engines import stock_engine, together
+from .support.fields import FIELDS, REFUSED, setting
+from .support.folders import SMOLLM
+from .support.gateways import address_of, forwarding, gateway, up
 from .support.official_clients import anthropic_client, ask_for, outcome, same_outcome
 from .support.official_clients import openai_client as client
-from .support.pair import HERMES, ON_GREY
-from .support.processes import BIN, Process, Sidecar, free_port, http_call, tokenside, wait_for
+from .support.pair import HERMES
+from .support.processes import BIN, Process, free_port, http_call, tokenside, wait_for
+from .support.questions import BODIES, QUESTION, question, whole_and_streamed
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
 TEXT_FLAGS = (
@@ -29,32 +37,6 @@ TEXT_FLAGS = (
     "--allow-credentials",
 )
 GREEDY = {"model": SMOLLM, "temperature": 0, "max_tokens": 12}
-TEXT, IMAGE = pytest.mark.xdist_group("gateway text"), pytest.mark.xdist_group("gateway image")
-whole_and_streamed = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-QUESTION = "What is the capital of France?"
-PATHS = {api: path for path, api in API_OF_PATH.items()}
-
-
-def question(api, most_tokens, content=QUESTION, model=SMOLLM):
-    length = "max_output_tokens" if api == "responses" else "max_tokens"
-    body = {"model": model, "temperature": 0, length: most_tokens}
-    if api == "completion":
-        return body | {"prompt": content}
-    return body | ({"input": chat(content)["messages"]} if api == "responses" else chat(content))
-
-
-def up(model, *flags):
-    port = free_port()
-    return Process(
-        [BIN / "tokenside", "up", model, "--http", f"127.0.0.1:{port}", *flags], port, ONE_THREAD
-    )
-
-
-def address_of(server, command):
-    """Of one of the children of `up`."""
-    lines = [child.cmdline() for child in server.processes()[0].children()]
-    (line,) = [one for one in lines if command in one]
-    return line[line.index("--grpc") + 1]
 
 
 @pytest.fixture(scope="module")
@@ -64,73 +46,6 @@ def text():
         yield servers
 
 
-THOUGHT = "Here is my thought process: Hm. Here is my response: Yes."
-WEATHER = {"name": "weather", "description": "Looks it up", "strict": True}
-USE = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Oslo"}}
-CALL = {"type": "function_call", "call_id": "a", "name": "weather", "arguments": "{}"}
-# A name: the API, its body, and what the reply must hold.
-BODIES = {
-    **{
-        api: (api, question(api, 12), "choices" if api == "completion" else "Paris")
-        for api in PATHS
-    },
-    "a chat's named tool": (
-        "chat",
-        question("chat", 64, "Weather in Oslo?")
-        | {"tools": [tool(strict=True, parameters=SCHEMA)]}
-        | {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
-        "'name': 'weather'",
-    ),
-    "Anthropic's named tool": (
-        "messages",
-        question("messages", 64, "Weather in Oslo?")
-        | {"tools": [WEATHER | {"input_schema": SCHEMA}]}
-        | {"tool_choice": {"type": "tool", "name": "weather"}},
-        "'type': 'tool_use'",
-    ),
-    "a response's named tool": (
-        "responses",
-        question("responses", 64, "Weather in Oslo?")
-        | {"tools": [WEATHER | {"type": "function", "parameters": SCHEMA}]}
-        | {"tool_choice": {"type": "function", "name": "weather"}},
-        "'type': 'function_call'",
-    ),
-    "Anthropic's tool result": (
-        "messages",
-        question("messages", 4)
-        | chat(
-            "Weather?",
-            {"role": "assistant", "content": [USE]},
-            [{"type": "tool_result", "tool_use_id": "a", "content": "Snow"}],
-        ),
-        "output_tokens",
-    ),
-    "a response's history": (
-        "responses",
-        question("responses", 4)
-        | {"store": False}
-        | {"input": [CALL, {"type": "function_call_output", "call_id": "a", "output": "Snow"}]},
-        "output_tokens",
-    ),
-    "stop and logprobs": (
-        "chat",
-        question("chat", 12) | {"stop": [" is"], "logprobs": True, "top_logprobs": 2},
-        "'stop_reason': ' is'",
-    ),
-    "two seeded choices": (
-        "chat",
-        question("chat", 4) | {"n": 2, "temperature": 1, "seed": 4},
-        "'index': 1",
-    ),
-    "several prompts": (
-        "completion",
-        question("completion", 4, ["The capital of France is", "One, two,"]) | {"logprobs": 1},
-        "'index': 1",
-    ),
-}
-
-
-@TEXT
 @whole_and_streamed
 @pytest.mark.parametrize("name", BODIES)
 def test_the_same_replies_as_stock(text, name, stream):
@@ -139,7 +54,6 @@ def test_the_same_replies_as_stock(text, name, stream):
     assert expected in str(reply)
 
 
-@TEXT
 @pytest.mark.parametrize("api", FIELDS)
 def test_every_field_is_honoured_or_refused_by_name(text, api):
     from tokenside.providers.upstream.stock.serving import _REQUEST_MODELS
@@ -149,7 +63,7 @@ def test_every_field_is_honoured_or_refused_by_name(text, api):
     for field in fields:
         body = question(api, 3) | setting(api, field)
         if (api, field) in REFUSED:
-            status, reply = text[0].post(PATHS[api], body)
+            status, reply = text[0].post(PATH_OF_API[api], body)
             assert (status, field in str(reply)) == (400, True), reply
             continue
         try:
@@ -159,7 +73,6 @@ def test_every_field_is_honoured_or_refused_by_name(text, api):
     assert wrong == {}
 
 
-@TEXT
 def test_the_clients_own_ways_to_read_a_stream(text):
     asked = {"model": SMOLLM, "max_tokens": 9, "extra_body": {"temperature": 0}, **chat(QUESTION)}
     with anthropic_client(text[0]).messages.stream(**asked) as stream:
@@ -168,9 +81,8 @@ def test_the_clients_own_ways_to_read_a_stream(text):
         assert "Paris" in stream.get_final_response().output_text
 
 
-@TEXT
 def test_the_sidecars_routes_are_passed_on(text):
-    bodies = {path: question(api, 9) for api, path in PATHS.items()}
+    bodies = {path: question(api, 9) for api, path in PATH_OF_API.items()}
     bodies = {f"{path}/render": body | {"request_id": "a"} for path, body in bodies.items()}
     generated = {"request_id": "a", "choices": [{"index": 0, "token_ids": [500]}]}
     bodies |= {
@@ -185,7 +97,12 @@ def test_the_sidecars_routes_are_passed_on(text):
         "/tokenizer_info": None,
         "/version": None,
     }
-    assert {*bodies, FINGERPRINT_PATH} == SIDECAR_ROUTES.keys()
+    assert {*bodies, FINGERPRINT_PATH, INPUT_TOKENS_PATH} == SIDECAR_ROUTES.keys()
+    count = client(text[0]).responses.input_tokens.count(model=SMOLLM, input=QUESTION)
+    assert (
+        count.input_tokens
+        == ask_for(text[1], "responses", question("responses", 1)).usage.input_tokens
+    )
     status, fingerprint, _ = http_call(text[0].port, FINGERPRINT_PATH)
     assert (status, b'"rf1:' in fingerprint) == ((200, True) if at_least(0, 36) else (404, False))
     varying = dict.fromkeys(("created", "request_id"))
@@ -207,12 +124,11 @@ def test_the_sidecars_routes_are_passed_on(text):
         assert (ours[0], ours[1]["error"]["type"]) == (stock[0], stock[1]["error"]["type"])
 
 
-@TEXT
 @pytest.mark.parametrize("origin", ["https://app.test", "https://other.test"])
 def test_web_pages_get_the_same_leave_as_from_stock(text, origin):
     def outcome_of(server, method, body, headers):
         how = {"Origin": origin, **headers}
-        status, _, given = http_call(server.port, PATHS["chat"], body, how, method=method)
+        status, _, given = http_call(server.port, PATH_OF_API["chat"], body, how, method=method)
         return status, {k.lower(): v for k, v in given.items() if k.lower().startswith("access-")}
 
     asking = {"Access-Control-Request-Headers": "authorization, content-type"}
@@ -226,7 +142,6 @@ def test_web_pages_get_the_same_leave_as_from_stock(text, origin):
         assert ("access-control-allow-origin" in ours[1]) == (origin == "https://app.test")
 
 
-@TEXT
 def test_by_default_the_gateway_is_closed_to_web_pages_and_for_rendering(text):
     render, generate, port = (
         address_of(text[0], "serve"),
@@ -234,21 +149,30 @@ def test_by_default_the_gateway_is_closed_to_web_pages_and_for_rendering(text):
         free_port(),
     )
     flags = ["--render", render, "--generate", generate, "--port", port]
-    with Process([BIN / "tokenside", "gateway", *flags], port) as gateway:
+    with Process([BIN / "tokenside", "gateway", *flags], port) as own:
         for path in (path for path in SIDECAR_ROUTES if path.endswith("render")):
-            ours, stock = (server.post(path, question("chat", 1)) for server in (gateway, text[1]))
+            ours, stock = (server.post(path, question("chat", 1)) for server in (own, text[1]))
             assert (ours[0], ours[1]["error"]["type"]) == (403, stock[1]["error"]["type"])
             assert "--enable-scale-out" in ours[1]["error"]["message"]
         assert http_call(port, FINGERPRINT_PATH)[0] == 403
-        wait_for(lambda: ("tokenside_engine_differs", generate, "version") in gateway.metrics())
-        assert gateway.metrics()["tokenside_engine_differs", generate, "version"] == 0
+        wait_for(lambda: ("tokenside_engine_differs", generate, "version") in own.metrics())
+        assert own.metrics()["tokenside_engine_differs", generate, "version"] == 0
         status, _, headers = http_call(
             port, "/tokenize", chat("Hi"), {"Origin": "https://app.test"}
         )
         assert (status, headers["Access-Control-Allow-Origin"]) == (200, None)
 
 
-@TEXT
+def test_an_engine_that_ignores_ids_is_sent_none(text):
+    render = address_of(text[0], "serve")
+    with gateway("--render", render, "--engine", f"127.0.0.1:{text[1].port}") as ours:
+        with forwarding(ours, "not_taken" if at_least(0, 36) else "with_ids"):
+            same_outcome([ours, text[1]], "chat", question("chat", 2))
+        with forwarding(ours, "with_ids"):
+            same_outcome([ours, text[1]], "completion", question("completion", 2))
+        assert ("Start it with --enable-prompt-token-ids" in ours.log) == at_least(0, 36)
+
+
 def test_vllm_router_serves_a_chat_through_it(text):
     port, worker = free_port(), f"http://127.0.0.1:{text[0].port}"
     flags = ["--worker-urls", worker, "--policy", "cache_aware", "--host", "127.0.0.1"]
@@ -260,10 +184,9 @@ def test_vllm_router_serves_a_chat_through_it(text):
         assert [model.id for model in client(router).models.list()] == [SMOLLM]
 
 
-@TEXT
 def test_a_stream_that_is_read_to_its_end_counts_as_ok(text):
     before = text[0].metrics()
-    for api in [*PATHS] * 4:
+    for api in [*PATH_OF_API] * 4:
         assert outcome(text[0], api, question(api, 2) | {"stream": True})
     after = text[0].metrics()
     grown = {key[1:]: after[key] - before[key] for key in after if "requests_total" in key[0]}
@@ -271,7 +194,6 @@ def test_a_stream_that_is_read_to_its_end_counts_as_ok(text):
     assert grown["OK", "Respond", "generate"] == 16
 
 
-@TEXT
 def test_up_has_the_metrics_of_all_three(text):
     ask_for(text[0], "chat", question("chat", 1))
     wait_for(lambda: text[0].metrics()["tokenside_requests_total", "OK", "Respond", "generate"])
@@ -282,7 +204,6 @@ def test_up_has_the_metrics_of_all_three(text):
     assert [key for key in counts if key[0] == "vllm:num_requests_running"]
 
 
-@TEXT
 def test_errors_and_the_model_list(text):
     ours = client(text[0])
     assert [model.id for model in ours.models.list()] == [SMOLLM]
@@ -313,7 +234,6 @@ def test_errors_and_the_model_list(text):
     assert f"curl http://127.0.0.1:{text[0].port}/v1/chat/completions" in text[0].log
 
 
-@TEXT
 def test_a_client_that_hangs_up_aborts_its_generation(text):
     def running():
         return sum(
@@ -332,7 +252,6 @@ def test_a_client_that_hangs_up_aborts_its_generation(text):
     assert text[0].metrics()["tokenside_requests_total", "CANCELLED", "Respond", "generate"] == 6
 
 
-@TEXT
 def test_verify_falls_back_to_an_engines_tokenize(text):
     address = address_of(text[0], "serve")
     status, out, _ = tokenside("verify", "--server", address, "--vllm", f"127.0.0.1:{text[1].port}")
@@ -341,101 +260,18 @@ def test_verify_falls_back_to_an_engines_tokenize(text):
     assert "7 same" in out
 
 
-@TEXT
 def test_a_service_that_is_down_gives_503_and_ctrl_c_stops_all(text):
     """Last, since it stops the shared servers."""
     ours, port = text[0], free_port()
     render, generate = address_of(ours, "serve"), address_of(ours, "generate")
     flags = ["--render", render, "--generate", generate, "--http", f"127.0.0.1:{port}"]
-    with Process([BIN / "tokenside", "gateway", *flags], port) as gateway:
-        assert client(gateway).completions.create(**GREEDY, prompt="Hi").choices[0].text
+    with Process([BIN / "tokenside", "gateway", *flags], port) as own:
+        assert client(own).completions.create(**GREEDY, prompt="Hi").choices[0].text
         family = ours.processes()
         ours.popen.send_signal(signal.SIGINT)
         assert ours.popen.wait(60) == 0
         wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
-        status, reply = gateway.post("/v1/completions", {"prompt": "Hi"})
+        status, reply = own.post("/v1/completions", {"prompt": "Hi"})
         assert (status, reply["error"]["code"]) == (503, 503)
-        wait_for(lambda: gateway.health() == 503)
+        wait_for(lambda: own.health() == 503)
         assert http_call(port, "/live")[0] == 200
-
-
-@pytest.fixture(scope="module")
-def vision():
-    reasoning = json.dumps({"reasoning_parser": "granite", "enable_in_reasoning": True})
-    flags = (
-        *ONE_TILE,
-        "--enforce-eager",
-        "--enable-force-include-usage",
-        "--enable-prompt-tokens-details",
-        "--enable-scale-out",
-        "--reasoning-parser",
-        "granite",
-        *ON_GREY,
-        "--structured-outputs-config",
-        reasoning,
-    )
-    with together(
-        up(SMOLVLM, *flags), stock_engine(SMOLVLM, *flags), Sidecar(SMOLVLM, *flags)
-    ) as servers:
-        yield servers
-
-
-@IMAGE
-@whole_and_streamed
-@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
-def test_the_same_reply_about_an_image(vision, api, stream):
-    part, words = ask(colour("red"))["messages"][0]["content"]
-    url = part["image_url"]["url"]
-    if api == "messages":
-        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
-        part = {"type": "image", "source": source}
-    elif api == "responses":
-        part = {"type": "input_image", "image_url": url, "detail": "auto"}
-        words["type"] = "input_text"
-    body = question(api, 4, [part, words], SMOLVLM) | {"stream": stream}
-    reply = same_outcome(vision[:2], api, body)
-    assert "Red" in str(reply)
-    assert api != "chat" or reply[-1]["usage"]["completion_tokens"]  # By the flag, if streamed.
-
-
-@IMAGE
-def test_an_image_that_is_sent_once_and_then_named_by_its_uuid(vision):
-    body = GREEDY | ask(colour("green")) | {"model": SMOLVLM, "max_tokens": 4}
-    part = body["messages"][0]["content"][0]
-    part["uuid"] = "green"
-    for _ in ("with its file", "alone"):
-        assert "Green" in str(same_outcome(vision[:2], "chat", body))
-        part["image_url"] = None
-
-
-@IMAGE
-def test_the_sidecars_http_reply_generates_on_stock_vllm(vision):
-    _, stock, sidecar = vision
-    body = ask(colour("blue")) | {"temperature": 0, "max_tokens": 4}
-    _, rendered, _ = http_call(sidecar.port, "/v1/chat/completions/render", body)
-    status, reply = stock.post("/inference/v1/generate", rendered)
-    assert status == 200, reply
-    assert "blue" in sidecar.client.detokenize(reply["choices"][0]["token_ids"]).text.lower()
-
-
-@IMAGE
-@whole_and_streamed
-def test_reasoning_is_parsed_and_may_be_withheld(vision, stream):
-    body = question("chat", 64, "Hi", SMOLVLM) | {"stream": stream, "logprobs": True}
-    body["structured_outputs"] = {"choice": [THOUGHT]}
-    reply = str(same_outcome(vision[:2], "chat", body))
-    assert "'reasoning': ' H" in reply or "'reasoning': 'H" in reply
-    withheld = str(same_outcome(vision[:2], "chat", body | {"include_reasoning": False}))
-    assert "Yes" in withheld
-    assert "thought" in reply and "thought" not in withheld
-
-
-@IMAGE
-def test_up_ends_with_its_engine_and_shows_the_traceback(vision):
-    """Last, since it stops the shared servers."""
-    ours = vision[0]
-    (core,) = [one for one in ours.processes() if one.name().startswith("VLLM::")]
-    core.kill()
-    assert ours.popen.wait(60) == 1
-    assert "ERROR   generate: The engine failed\n    Traceback" in ours.log
-    assert "tokenside: the engine has died" in ours.log

@@ -1,9 +1,7 @@
 """Runs another `tokenside` server as a child process, and shows its progress until it is ready."""
 
-import ctypes
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +13,6 @@ from ...core.errors import FatalError, printable
 from ...core.requests import Json
 from .config_access import for_a_private_server
 
-_PR_SET_PDEATHSIG = 1
 # These describe the user's own listeners, which a child must not take.
 _NOT_INHERITED = (
     "GRPC",
@@ -33,14 +30,18 @@ _NOT_INHERITED = (
 class Child:
     def __init__(self, args: Sequence[str], show: Callable[[Json], None]) -> None:
         """`show` gets each line that the child logs, from another thread."""
+        self._args, self._show = args, show
+        self.start()
+
+    def start(self) -> None:
+        """Again, after the child has ended. It ends with the thread that calls this."""
         self.ready = False
         self.is_ready_or_ended = threading.Event()
         self._failure: list[str] = []
         hidden = ("VLLM_API_KEY", *(f"TOKENSIDE_{name}" for name in _NOT_INHERITED))
-        prctl = ctypes.CDLL(None).prctl
-        command = [sys.executable, "-P", "-m", "tokenside.cli.main", *args, "--log-format", "json"]
+        command = [sys.executable, "-P", "-m", "tokenside.cli.as_child", str(os.getpid())]
         self.process = subprocess.Popen(
-            [*command, "--log-level", "info"],
+            [*command, *self._args, "--log-format", "json", "--log-level", "info"],
             env={key: value for key, value in os.environ.items() if not key.startswith(hidden)},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -48,9 +49,8 @@ class Child:
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
         )
-        self._reader = threading.Thread(target=self._read, args=(show,), daemon=True)
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
     def failure(self) -> FatalError:
@@ -68,7 +68,7 @@ class Child:
             self.process.kill()
             self.process.wait()
 
-    def _read(self, show: Callable[[Json], None]) -> None:
+    def _read(self) -> None:
         assert self.process.stdout
         for line in self.process.stdout:
             try:
@@ -76,7 +76,7 @@ class Child:
             except (ValueError, KeyError, TypeError):
                 self._failure = [*self._failure[-8:], line.strip()]
                 continue
-            show(record)
+            self._show(record)
             if message.startswith("Ready after"):
                 self.ready = True
                 self.is_ready_or_ended.set()

@@ -79,15 +79,17 @@ def add_server_flags(
 
 
 def server_settings(args: argparse.Namespace) -> ServerSettings:
-    http = args.http or Address.parse(args.default_http)
-    if args.host or args.port:
-        if args.http:
-            raise FatalError("give either --http, or --host and --port")
-        try:
-            http = Address.parse(f"{args.host or http.host}:{args.port or http.port}")
-        except ValueError as error:
-            raise FatalError(f"--host and --port: {error}") from None
-    grpc = (args.grpc or [Address.parse(args.default_grpc)]) if args.default_grpc else []
+    if args.http and (args.host or args.port):
+        raise FatalError("give either --http, or --host and --port")
+    host, _, port = args.default_http.rpartition(":")
+    try:
+        http = args.http or Address.parse(f"{args.host or host}:{args.port or port}")
+    except ValueError as error:
+        raise FatalError(f"--host and --port: {error}") from None
+    if is_gateway := "ext_proc" in args:
+        grpc = [args.ext_proc or "off"]
+    else:
+        grpc = args.grpc or [listener(args.default_grpc)]
     if args.ssl_cert_reqs == 2 and not args.ssl_ca_certs:
         raise FatalError("--ssl-cert-reqs 2 needs --ssl-ca-certs")
     keys = args.api_key or filter(None, [os.environ.get("VLLM_API_KEY")])
@@ -96,6 +98,7 @@ def server_settings(args: argparse.Namespace) -> ServerSettings:
         ServerSettings,
         args,
         grpc=tuple(address for address in grpc if address != "off"),
+        grpc_flag="--ext-proc" if is_gateway else "--grpc",
         http=None if http == "off" else http,
         admin=None if args.admin == "off" else args.admin,
         max_body_mb=args.max_body_mb or args.default_body_mb,

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from io import BufferedReader
 from itertools import chain
 
-from ...core.api_shapes import NoRequest, UnclearApi, api_of
 from ...core.errors import FatalError, printable, shorten
 from ...core.requests import Api, Json
 from .json_values import Found, json_objects
@@ -24,6 +23,10 @@ _ROUTE_ENDS: dict[str, Api] = {
 # Their bodies have an `input` or a `prompt` too.
 _OTHER_ROUTES = re.compile("embed|rerank|score|pooling|classify|moderations|audio|images|tokenize")
 _REQUEST_KEYS = ("messages", "prompt", "input")
+
+
+class _BadRecord(ValueError):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +84,8 @@ class SavedFile:
             yield self._request(found, number)
 
     def _request(self, found: Found, number: int) -> Saved | Unreadable:
+        from ...client.api_shapes import NoRequest, UnclearApi, api_of  # With it comes gRPC.
+
         where = f"{self.label}, line {found.line}" + f", item {found.item}" * (found.item > 1)
         if isinstance(found.value, str):
             return Unreadable(where, found.value, found.line, number)
@@ -91,7 +96,7 @@ class SavedFile:
         except UnclearApi as error:
             problem = f"its API is unclear: {error}. Give --api chat or --api messages"
             return Unreadable(where, problem, found.line, number, custom_id)
-        except NoRequest as error:
+        except (NoRequest, _BadRecord) as error:
             return Unreadable(where, str(error), found.line, number, custom_id)
         return Saved(where, body, api, found.line, number, custom_id, found.characters)
 
@@ -120,7 +125,7 @@ def _unwrap(record: Json) -> tuple[Json, Api | None]:
         with suppress(ValueError, RecursionError):
             body = json.loads(body)
     if not isinstance(body, dict):
-        raise NoRequest("its body is not a JSON object")
+        raise _BadRecord("its body is not a JSON object")
     return body, api
 
 
@@ -130,5 +135,5 @@ def _api_at(url: str) -> Api | None:
         if path.endswith(end):
             return api
     if _OTHER_ROUTES.search("/".join(path.split("/")[-2:])):
-        raise NoRequest(f"{shorten(url, 100)} is no route that generates text")
+        raise _BadRecord(f"{shorten(url, 100)} is no route that generates text")
     return None

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from ...core.api_shapes import api_of
 from ...core.engine_match import RenderFingerprint, differences, same_version
 from ...core.errors import FatalError, printable
 from ...core.routes import FINGERPRINT_PATH
@@ -78,6 +77,8 @@ def _model_of(reference: "Reference", target: "Target") -> "GetModelInfoResponse
 
 
 def _built_in(model: "GetModelInfoResponse") -> Iterator[Saved]:
+    from ...client.api_shapes import api_of
+
     bodies = text_samples() + [image_sample()] * ("image" in model.modalities)
     for number, body in enumerate(bodies, 1):
         yield Saved(f"built-in request {number}", body, api_of(body))

@@ -66,4 +66,4 @@ spec:
           for: 30m # The engines and the sidecars of a rolling upgrade differ for a while.
           labels: {severity: warning}
           annotations:
-            summary: "The engine at {{ $labels.url }} has another {{ $labels.what }} than {{ $labels.pod }}, so tokens may differ."
+            summary: "The engine at {{ $labels.url }} differs from {{ $labels.pod }} in its {{ $labels.what }}."

@@ -47,6 +47,7 @@ def describe(serving: ServingRender, hash_model: str) -> ModelInfo:
         render_fingerprint=if_possible(
             "the render fingerprint", lambda: _render_fingerprint(online.renderer)
         ),
+        reads_clock=not if_possible("the check for a clock", lambda: _has_no_clock(serving)),
     )
 
 
@@ -73,6 +74,15 @@ def _render_fingerprint(renderer: BaseRenderer) -> Json | None:
         return None
     msgspec.convert(reply := asdict(fingerprint), RenderFingerprint)  # Raises for another shape.
     return reply
+
+
+def _has_no_clock(serving: ServingRender) -> bool:
+    """Harmony prints the date, a template may ask for it, and a model's own code is unknown."""
+    online = serving.online_renderer
+    modules = [kind.__module__ for kind in type(online.renderer.tokenizer).__mro__]
+    has_own_code = any(name.startswith("transformers_modules") for name in modules)
+    asks_for_it = any("strftime_now" in (source or "") for source in chat_templates(serving))
+    return not (online.use_harmony or has_own_code or asks_for_it)
 
 
 def _template(serving: ServingRender) -> object:

@@ -11,10 +11,8 @@ from typing import TypeVar
 
 import aiohttp
 import msgspec
-from yarl import URL
 
-from ...core.engine_match import RenderFingerprint
-from ...core.errors import FatalError
+from ...core.engine_match import Card, Cards, RenderFingerprint, Version, engine_url
 from ...core.routes import FINGERPRINT_PATH
 from ...serving.engine_drift import EngineDrift
 from . import metrics
@@ -25,22 +23,6 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 3
 _IDENTIFY_EVERY_SECONDS = 30
 Resolve = Callable[[str], Awaitable[list[str]]]
-
-
-class Card(msgspec.Struct):
-    """A model or an adapter in an engine's `/v1/models`."""
-
-    id: str
-    root: str | None = None
-    parent: str | None = None
-
-
-class _List(msgspec.Struct):
-    data: list[Card]
-
-
-class _Version(msgspec.Struct):
-    version: str
 
 
 class Engine(msgspec.Struct):
@@ -59,13 +41,7 @@ async def addresses_of(host: str) -> list[str]:
 
 class EngineSource:
     def __init__(self, text: str, resolve: Resolve) -> None:
-        base = (text if "://" in text else f"http://{text}").rstrip("/")
-        try:
-            self._url = URL(base.removesuffix("/models").removesuffix("/v1"))
-            if self._url.scheme not in ("http", "https") or not self._url.host:
-                raise ValueError
-        except ValueError:
-            raise FatalError("--lora-from needs a URL such as http://engine:8000") from None
+        self._url = engine_url(text, "--lora-from")
         self._resolve, self._is_up = resolve, True
         self.name = str(self._url.with_user(None) / "v1/models")
         self.drift = EngineDrift(str(self._url.with_user(None)))
@@ -99,7 +75,7 @@ class EngineSource:
                 return msgspec.json.decode(await reply.read(), type=kind)
 
         try:
-            engine.cards = (await get("/v1/models", _List)).data
+            engine.cards = (await get("/v1/models", Cards)).data
         except Exception:
             engine.identified_at, engine.fingerprint = -inf, None  # Another may take its place.
             raise
@@ -108,7 +84,7 @@ class EngineSource:
         engine.identified_at = monotonic()
         # A proxy may keep either route to itself. The second needs 0.36 and --enable-scale-out.
         with suppress(aiohttp.ClientError, OSError, ValueError):
-            engine.version = (await get("/version", _Version)).version
+            engine.version = (await get("/version", Version)).version
         with suppress(aiohttp.ClientError, OSError, ValueError):
             engine.fingerprint = await get(FINGERPRINT_PATH, RenderFingerprint)
 

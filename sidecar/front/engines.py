@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 import aiohttp
 import msgspec
 
-from ...core.engine_match import RenderFingerprint, differences
+from ...core.engine_match import Card, RenderFingerprint, differences
 from ...core.requests import Adapter
 from ...core.results import ModelInfo
-from .engine_source import TIMEOUT_SECONDS, Card, Engine, EngineSource, Resolve, addresses_of
+from .engine_source import TIMEOUT_SECONDS, Engine, EngineSource, Resolve, addresses_of
 
 _EVERY_SECONDS = 2
 

@@ -74,7 +74,7 @@ async def serve(
         render_pb2.DESCRIPTOR.services_by_name["RenderService"],
         {name: server.grpc.unary(name, handle) for name, handle in methods.items()},
     )
-    add_sidecar_routes(server.http, route)
+    add_sidecar_routes(server.http, route, SIDECAR_ROUTES)
     server.http.add_route("GET", "/v1/models", models)
     await server.run(front)
 

@@ -14,7 +14,7 @@ from ...core.faults import internal_error
 from ...core.limits import check_value_count
 from ...core.requests import RenderRequest
 from ...core.results import Rendered, Report
-from ...core.routes import GRPC_METHODS, ROUTES
+from ...core.routes import GRPC_METHODS, INPUT_TOKENS_PATH, ROUTES
 from ...core.settings import MIB
 from ...providers.render.catalog import Catalog
 from ...providers.render.model import Model
@@ -53,6 +53,8 @@ class Handlers:
         if job.route in GRPC_METHODS:
             self._add_prompts(reply := getattr(pb, f"{job.route}Response")(), model, results)
             return reply.SerializeToString()
+        if job.route == INPUT_TOKENS_PATH:
+            return replies.as_input_tokens(results[0])
         if request.only_tokens and request.api == "messages":
             return replies.as_count(results[0])
         if request.only_tokens:

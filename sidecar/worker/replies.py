@@ -33,6 +33,11 @@ def as_count(result: Rendered) -> bytes:
     return write({"input_tokens": count, "context_management": {"original_input_tokens": count}})
 
 
+def as_input_tokens(result: Rendered) -> bytes:
+    """The reply of `/v1/responses/input_tokens`."""
+    return write({"object": "response.input_tokens", "input_tokens": result.token_count})
+
+
 def as_token_ids_field(packed_ids: bytes) -> bytes:
     """The wire form of `repeated fixed32 token_ids = 1`, made with no Python object for each ID.
 

@@ -11,7 +11,7 @@ from tokenside.v1 import render_pb2 as pb
 from ...core.errors import RequestError
 from ...core.json_text import read_body
 from ...core.requests import Adapter, Api, BlockHashing, Payload, RenderRequest
-from ...core.routes import GRPC_METHODS, ROUTES
+from ...core.routes import GRPC_METHODS, INPUT_TOKENS_PATH, ROUTES
 from ...core.settings import Limits
 from ...providers.render import typed
 from ...providers.upstream.stock.token_routes import is_a_chat_to_tokenize
@@ -41,6 +41,9 @@ def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
         special = asked.add_special_tokens or not asked.HasField("add_special_tokens")
         fields = {"model": asked.model, "prompt": asked.text, "add_special_tokens": special}
         return RenderRequest(api, fields.copy, payload="none", only_tokens=True)
+    if job.route == INPUT_TOKENS_PATH:  # vLLM lacks the route, so it is a render with no IDs.
+        _refuse_a_stored_conversation(text := bytes(body), limits)
+        return RenderRequest(api, text, payload="none", omit_ids=True)
     if route.action == "render_tokens":
         return RenderRequest(api, bytes(body), payload="none", only_tokens=True)
     if job.route in GRPC_METHODS:
@@ -49,6 +52,12 @@ def from_call(job: Work, body: Body, limits: Limits) -> RenderRequest:
         request = RenderRequest(api, bytes(body), want_generation=True)
     request.request_id = job.call_id if job.id_is_given else None
     return request
+
+
+def _refuse_a_stored_conversation(text: bytes, limits: Limits) -> None:
+    """vLLM lacks that field of OpenAI's, so the count would silently leave the history out."""
+    if b'"conversation"' in text and read_body(text, limits).get("conversation"):
+        raise RequestError("conversation is not supported. Send the whole history.", "conversation")
 
 
 def _api_to_tokenize(text: bytes, limits: Limits) -> Api:

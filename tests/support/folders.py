@@ -92,6 +92,15 @@ def _llama3_1(path):
     _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), llama(template("llama3_1")))
 
 
+def _smollm_with_bos(path):
+    """Only a tokenizer, for SmolLM2's weights. It adds a BOS, and its template shows the tools."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM, add_bos_token=True)
+    tokenizer.chat_template = template("qwen2_5")
+    tokenizer.save_pretrained(path)
+
+
 def _mistral(path):
     from transformers import MistralConfig
 
@@ -236,6 +245,7 @@ BUILDERS = {
     "ergo": lambda path: _with_own_encoder(path, own_encoders.write_ergo_tokenizer),
     "gpt-oss": _gpt_oss,
     "llama3.1": _llama3_1,
+    "smollm2-bos": _smollm_with_bos,
     "mistral": _mistral,
     "pixtral": _pixtral,
     "awkward": _awkward,

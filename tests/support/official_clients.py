@@ -1,13 +1,14 @@
 """Asks a server through OpenAI's and Anthropic's own clients, for all that they make of a reply."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from math import inf
 
 import anthropic
 import openai
 
 _VARYING = {"created", "created_at", "completed_at", "signature"}
-_RANDOM_ID = re.compile(r"(?<=[-_])[0-9a-f]{16,32}\b")
+_RANDOM_ID = re.compile(r"(?<=[-_])([0-9a-f]{16,32}|[0-9a-f-]{36})\b")  # Envoy's is a UUID.
 
 
 def openai_client(server, key="none"):
@@ -60,13 +61,14 @@ def _steady(value):
 
 
 def same_outcome(servers, api, body, **how):
-    """Asserts that, and gives it.
+    """Asserts that each server gives the last one's, and gives that.
 
     A busy vLLM merges tokens into one event, and batches choices differently, so it may ask again.
     """
-    for _ in range(3):
-        ours, stock = (outcome(server, api, body, **how) for server in servers)
-        if ours == stock:
+    for at_once in (len(servers), len(servers), 1, 1):
+        with ThreadPoolExecutor(at_once) as pool:
+            *ours, stock = pool.map(lambda server: outcome(server, api, body, **how), servers)
+        if ours == [stock] * len(ours):
             break
-    assert ours == stock
-    return ours
+    assert ours == [stock] * len(ours)
+    return stock

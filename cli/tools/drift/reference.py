@@ -13,10 +13,9 @@ import msgspec
 
 from ....core.engine_match import RenderFingerprint
 from ....core.errors import FatalError, shorten
-from ....core.routes import API_OF_PATH, FINGERPRINT_PATH
+from ....core.routes import FINGERPRINT_PATH, PATH_OF_API
 from ..saved import Saved
 
-_ROUTES = {api: path for path, api in API_OF_PATH.items()}
 # vLLM's /tokenize has no such fields, so it would count a request that sets them differently.
 _BEYOND_TOKENIZE = ("truncate_prompt_tokens", "documents", "suffix")
 
@@ -72,7 +71,7 @@ class Reference:
         body = request.body
         if self.renders:
             status, reply = self._call(
-                f"{_ROUTES[request.api]}/render", body | {"mm_payload": "none"}
+                f"{PATH_OF_API[request.api]}/render", body | {"mm_payload": "none"}
             )
             if status == 404 and reply.get("detail"):  # An older vLLM lacks the route.
                 raise NotComparable
@@ -87,7 +86,7 @@ class Reference:
         return [_prompt(one) for one in (reply if isinstance(reply, list) else [reply])]
 
     def generate_one_token(self, request: Saved) -> None:
-        status, reply = self._call(_ROUTES[request.api], request.body | {"max_tokens": 1})
+        status, reply = self._call(PATH_OF_API[request.api], request.body | {"max_tokens": 1})
         if status != 200:
             raise FatalError(f"{self._url} does not generate: {status}, {_message(reply)}")
 

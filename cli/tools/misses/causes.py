@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ....core.api_shapes import api_of
+from ....client.api_shapes import api_of
 from ....core.requests import Json
 from ..saved import Saved
 from .changes import CONVERSATION_KEYS, changes_by_key

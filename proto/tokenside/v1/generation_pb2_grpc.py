@@ -5,7 +5,7 @@ import warnings
 
 from tokenside.v1 import generation_pb2 as tokenside_dot_v1_dot_generation__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in tokenside/v1/generation_pb2_grpc.py depends on'
+        + f' but the generated code in tokenside/v1/generation_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class GenerationServiceStub:
+class GenerationServiceStub(object):
     """Generates from prompts that `RenderService` rendered, on vLLM's engine.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """
@@ -63,7 +63,7 @@ class GenerationServiceStub:
                 _registered_method=True)
 
 
-class GenerationServiceServicer:
+class GenerationServiceServicer(object):
     """Generates from prompts that `RenderService` rendered, on vLLM's engine.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """
@@ -143,7 +143,7 @@ def add_GenerationServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class GenerationService:
+class GenerationService(object):
     """Generates from prompts that `RenderService` rendered, on vLLM's engine.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """

@@ -682,6 +682,7 @@ class GetModelInfoResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MODELS_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    READS_CLOCK_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that was loaded."""
     max_model_len: _builtins.int
@@ -690,6 +691,8 @@ class GetModelInfoResponse(_message.Message):
     """The version of vLLM that decides the tokens."""
     tokenside_version: _builtins.str
     """The version of Tokenside."""
+    reads_clock: _builtins.bool
+    """Whether a prompt may hold the date, and so differ between machines around midnight."""
     @_builtins.property
     def served_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that requests may give for the base model."""
@@ -732,10 +735,11 @@ class GetModelInfoResponse(_message.Message):
         fingerprint: _prompt_pb2.Fingerprint | None = ...,
         models: _abc.Iterable[Global___GetModelInfoResponse] | None = ...,
         block_hashes: Global___BlockHashOptions | None = ...,
+        reads_clock: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "models", b"models", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "fast_paths", b"fast_paths", "fingerprint", b"fingerprint", "loras", b"loras", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "models", b"models", "reads_clock", b"reads_clock", "served_names", b"served_names", "tokenside_version", b"tokenside_version", "vllm_version", b"vllm_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

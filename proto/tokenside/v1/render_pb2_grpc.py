@@ -5,7 +5,7 @@ import warnings
 
 from tokenside.v1 import render_pb2 as tokenside_dot_v1_dot_render__pb2
 
-GRPC_GENERATED_VERSION = '1.86.0'
+GRPC_GENERATED_VERSION = '1.71.2'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + ' but the generated code in tokenside/v1/render_pb2_grpc.py depends on'
+        + f' but the generated code in tokenside/v1/render_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class RenderServiceStub:
+class RenderServiceStub(object):
     """Turns requests into the token IDs and media spans that a vLLM engine would make of them.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """
@@ -83,7 +83,7 @@ class RenderServiceStub:
                 _registered_method=True)
 
 
-class RenderServiceServicer:
+class RenderServiceServicer(object):
     """Turns requests into the token IDs and media spans that a vLLM engine would make of them.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """
@@ -207,7 +207,7 @@ def add_RenderServiceServicer_to_server(servicer, server):
 
 
  # This class is part of an EXPERIMENTAL API.
-class RenderService:
+class RenderService(object):
     """Turns requests into the token IDs and media spans that a vLLM engine would make of them.
     A failure has a canonical code and a `google.rpc.ErrorInfo` in the domain "tokenside".
     """

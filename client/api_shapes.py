@@ -1,9 +1,11 @@
 """Tells from a request's body which API it is for."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
-from .requests import Api, Json
+# As in `core`, which is not installed with the client alone.
+Api = Literal["chat", "completion", "messages", "responses"]
+Json = dict[str, Any]
 
 _ANTHROPIC_KEYS = ("system", "stop_sequences", "anthropic_version", "output_config")
 _ANTHROPIC_PARTS = ("tool_use", "tool_result", "redacted_thinking", "document")

@@ -1,4 +1,4 @@
-"""The gateway's routes: render on a sidecar, and pass on the generation service's reply."""
+"""The gateway that renders on a sidecar, and passes on the generation service's reply."""
 
 import asyncio
 import json
@@ -18,16 +18,15 @@ from ..client import AsyncGenerationClient, AsyncRenderClient, CallError
 from ..core.errors import Reason, RequestError
 from ..core.json_text import write
 from ..core.limits import past_limit
-from ..core.routes import API_OF_PATH, FINGERPRINT_PATH
+from ..core.routes import API_OF_PATH
 from ..core.settings import GatewaySettings
 from ..serving.calls import Call
 from ..serving.engine_drift import EngineDrift
-from ..serving.json_routes import add_sidecar_routes
-from ..serving.model_list import models_response
 from ..serving.server import Server
 from .apis import APIS
-from .backends import Replicas
-from .cors import Cors
+from .backends import Replicas, render, wait_until_healthy
+from .forwarding.rule import Rule
+from .sidecar_routes import SidecarRoutes, adopt_the_bodys_id
 
 Replies = AsyncGenerator[RespondResponse]
 
@@ -44,20 +43,21 @@ _MAY_NOT_HAVE_BEEN_READ = Reason.NOT_READY, Reason.OVERLOADED, Reason.BODY_TOO_L
 
 
 class _Peeked(msgspec.Struct):
-    request_id: Any = None
     kv_transfer_params: Any = None
 
 
-class Gateway:
+class GeneratingGateway:
     def __init__(
         self,
         server: Server,
-        render: Replicas[AsyncRenderClient],
+        sidecars: Replicas[AsyncRenderClient],
         generation: Replicas[AsyncGenerationClient],
         settings: GatewaySettings,
     ) -> None:
-        self._server, self._render, self._generation = server, render, generation
-        self._most_choices, self._has_scale_out = settings.max_choices, settings.enable_scale_out
+        self._server, self._sidecars, self._generation = server, sidecars, generation
+        self._most_choices = settings.max_choices
+        self.rule = Rule(sidecars, None, settings.sidecar_timeout, server.onward_headers)
+        """For `--ext-proc`, which then only counts."""
         self._drift = EngineDrift(generation.address)
         self._options = {
             "return_generation": True,
@@ -65,15 +65,11 @@ class Gateway:
         }
         for path, api in API_OF_PATH.items():
             server.http.add_route("POST", path, partial(self._complete, path), APIS[api].error_body)
-        add_sidecar_routes(server.http, self._pass_on)
-        server.http.add_route("GET", "/v1/models", self._models)
+        SidecarRoutes(server, sidecars, settings).serve_all()
         server.http.add_route("*", "/v1/responses/{id:.+}", _no_stored_responses)
-        if settings.allowed_origins:
-            server.http.prepare_app = Cors(settings).add_to
 
     async def start(self) -> None:
-        while not await self._is_healthy():
-            await asyncio.sleep(0.2)
+        await wait_until_healthy(self._server, self._sidecars, self._generation)
 
     async def watch(self) -> None:
         for second in count():
@@ -83,33 +79,19 @@ class Gateway:
             self._server.set_healthy(await self._is_healthy())
 
     async def stop(self) -> None:
-        await self._render.close()
+        await self._sidecars.close()
         await self._generation.close()
 
     async def _is_healthy(self) -> bool:
-        return await self._render.any_is_healthy() and await self._generation.any_is_healthy()
+        return await self._sidecars.is_healthy() and await self._generation.is_healthy()
 
     async def _compare_versions(self) -> None:
         """Each service answers from one of its replicas, so a mixed pool shows only at times."""
         with suppress(RequestError, TimeoutError):
             async with asyncio.timeout(2):
-                sidecar = await self._render.call({}, AsyncRenderClient.model_info)
+                sidecar = await self._sidecars.call({}, AsyncRenderClient.model_info)
                 engine = await self._generation.call({}, AsyncGenerationClient.model_info)
             self._drift.report_versions(sidecar.vllm_version, [engine.model.vllm_version])
-
-    async def _models(self, call: Call, _request: web.Request) -> web.Response:
-        onward = self._server.onward_headers(call)
-        return models_response(await self._render.call(onward, AsyncRenderClient.model_info))
-
-    async def _pass_on(self, path: str, call: Call, body: bytes) -> bytes:
-        if path.endswith(("/render", "/derender", FINGERPRINT_PATH)) and not self._has_scale_out:
-            message = "Scale-out endpoints are disabled. Start the gateway with --enable-scale-out."
-            raise RequestError(
-                message, None, Reason.ROUTE_NOT_FOUND, status=403, kind="PermissionDeniedError"
-            )
-        _adopt_the_bodys_id(call, body)
-        onward = self._server.onward_headers(call)
-        return await self._render.call(onward, lambda client: client.call_route(path, body))
 
     async def _complete(self, path: str, call: Call, request: web.Request) -> web.StreamResponse:
         first, rest = await self._begin(path, call, request)
@@ -123,14 +105,13 @@ class Gateway:
         self, path: str, call: Call, request: web.Request
     ) -> tuple[RespondResponse, Replies]:
         body = await self._server.http.read_json(call, request)
-        _adopt_the_bodys_id(call, body)
+        adopt_the_bodys_id(call, body)
         onward, headers = self._server.onward_headers(call), _for_vllm(request.headers)
         prefill = _remote_prefill_of(body)
         try:
-            rendered = await self._render.call(
-                onward, lambda client: APIS[API_OF_PATH[path]].render(client, body, **self._options)
+            prompts = await self._sidecars.call(
+                onward, lambda client: render(client, API_OF_PATH[path], body, **self._options)
             )
-            prompts = rendered if isinstance(rendered, list) else [rendered]
             self._check_choices(prompts)
         except (RequestError, asyncio.CancelledError):
             if prefill:
@@ -188,12 +169,6 @@ async def _body_of(reply: RespondResponse, rest: Replies) -> bytes:
         with suppress(CallError):
             await anext(rest, None)  # Or a client that leaves with it would cancel the call.
     return reply.body
-
-
-def _adopt_the_bodys_id(call: Call, body: bytes) -> None:
-    if b'"request_id"' in body:
-        with suppress(ValueError, RecursionError):  # The sidecar says what is wrong with it.
-            call.adopt_id(msgspec.json.decode(body, type=_Peeked).request_id)
 
 
 def _remote_prefill_of(body: bytes) -> bytes | None:

@@ -1,0 +1,11 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - network-policy.yaml
+  - gateway.yaml
+images:
+  - name: tokenside
+    newName: example.com/tokenside # Where you pushed the image.
+    newTag: 0.1.0

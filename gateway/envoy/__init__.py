@@ -1,0 +1,1 @@
+"""Envoy's face of the rule in `forwarding/`: its `ExternalProcessor` service."""
