@@ -4,6 +4,7 @@ import argparse
 import http.client
 import json
 import statistics
+import time
 from collections import defaultdict
 
 import psutil
@@ -68,11 +69,15 @@ def turns(engine: Process, ours: Process, api: str, chats: list[dict]) -> list:
 
 
 def chunk_ms(ours: Process) -> float:
+    """The gateway's CPU during a stream, less what its health checks take in as long a time."""
     body = {"model": MODEL_NAME, "messages": [{"role": "user", "content": "Go on."}]}
     body |= {"stream": True, "max_tokens": _STREAMED_TOKENS, "ignore_eos": True}
-    before = cpu_seconds(ours.popen.pid)
+    before, start = cpu_seconds(ours.popen.pid), time.monotonic()
     events = post(ours, "chat", body).count(b"\n\n")
-    return (cpu_seconds(ours.popen.pid) - before) * 1e3 / events
+    after = cpu_seconds(ours.popen.pid)
+    time.sleep(time.monotonic() - start)
+    idle = cpu_seconds(ours.popen.pid) - after
+    return (after - before - idle) * 1e3 / events
 
 
 def main() -> None:
@@ -91,10 +96,10 @@ def main() -> None:
         source, rows = Conversations(), []
         for api in _FORMS:
             progress(f"Running {api}")
-            chats = source.chats("agent", _LOOPS * _STEPS.stop)[_LOOPS * _STEPS.start :: _LOOPS]
-            turns(engine, ours, api, chats[:1])  # The sidecar has seen a conversation's last turn.
-            rows.append(turns(engine, ours, api, chats[1:]))
-        chunk = chunk_ms(ours)
+            chats = source.chats("agent", _LOOPS * _STEPS.stop)[_LOOPS * _STEPS.start :]
+            turns(engine, ours, api, chats[:_LOOPS])  # The sidecar has seen each one's last turn.
+            rows.append(turns(engine, ours, api, chats[_LOOPS:]))
+        chunk = statistics.median(chunk_ms(ours) for _ in range(3))
         assert set(+forwarded(ours)) == {"with_ids"}, ours.log
     heads = "Engine alone", "Engine", "Gateway", "Sidecar", "Engine's gain", "Gain of all three"
     table(["Route", "Tokens", *heads], rows)

@@ -21,6 +21,7 @@ from .stalls import Patience
 
 Route = Callable[[Call, web.Request], Awaitable[web.StreamResponse]]
 
+_MOST_HEADER_BYTES = 16 << 10  # A token or a cookie can pass aiohttp's 8 KiB.
 _READ_BUFFER_BYTES = 256 << 10
 # For a connection with no whole request head. By default it is longer than the idle time of most
 # clients' pools, or a request could cross the closing.
@@ -92,6 +93,7 @@ class HttpServer:
             handler_cancellation=True,
             shutdown_timeout=2,
             auto_decompress=False,
+            max_field_size=_MOST_HEADER_BYTES,
             read_bufsize=_READ_BUFFER_BYTES,
             keepalive_timeout=_IDLE_TIMEOUTS * self._settings.client_timeout,
         )

@@ -1,6 +1,7 @@
 """What the gateway does to a client's bytes, held against Python's own parser, which vLLM uses."""
 
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given, settings
@@ -100,3 +101,22 @@ def test_a_body_that_is_too_much_to_read_passes_only_if_it_names_no_ids(filler):
     assert ClientBody(sent).without_ids is sent
     with pytest.raises(RequestError, match="prompt_token_ids"):
         ClientBody(sent[:-1] + rb',"kv_transfer_params":{"prompt\u005Ftoken_ids":[1]}}')
+
+
+@pytest.mark.parametrize("wrong", [b'"a":1} {"b":2', b'"a":' + b"1" * 5000], ids=["two", "digits"])
+def test_a_body_that_only_another_parser_reads_is_refused_if_it_names_ids(wrong):
+    with pytest.raises(RequestError, match="not a JSON object"):
+        ClientBody(b'{"kv_transfer_params":{"prompt_token_ids":[1]},%s}' % wrong)
+
+
+def test_a_body_with_a_byte_that_is_not_utf8_loses_its_ids_too():
+    sent = b'{"a":"\xff","kv_transfer_params":{"prompt_token_ids":[1]}}'
+    assert ClientBody(sent).without_ids == b'{"a":"\xff","kv_transfer_params":{}}'
+
+
+def test_a_body_that_names_no_ids_is_not_parsed_on_its_way_to_the_sidecar():
+    sent = '{"a":"%s😀"}'.encode() % (b"a" * 20_000_000)
+    tracemalloc.start()
+    body, (_, peak) = ClientBody(sent), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (body.without_ids is sent, peak < 1_000_000) == (True, True)

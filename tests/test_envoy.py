@@ -73,6 +73,8 @@ def test_a_client_cannot_forge_a_count(rig, envoy):
     for path, body in (
         ("/v1/models", None),
         ("/v1/embeddings", b'{"input": "Hi"}'),
+        ("/v1/messages/count_tokens", b"{}"),
+        ("/v1/responses/resp_a", None),
         *((CHAT, wrong) for wrong in (b"", b"{", b'{"messages": 5}')),
     ):
         assert http_call(envoy.port, path, body, {COUNT: "9000"})[:2] == (200, body or b"")
@@ -120,15 +122,17 @@ def test_responses_come_back_whole_if_envoy_sends_them_here_too(rig, envoy):
 def test_a_body_past_the_limit_is_refused_and_the_next_works(rig, envoy):
     status, reply = envoy.post(CHAT, b"1", {"Content-Encoding": "br"})
     assert (status, "gzip" in reply["error"]["message"]) == (400, True)
-    with Envoy(rig.processor, rig.tap.port, envoy.mode, {"134217728": str(8 << 20)}) as matching:
+    with Envoy(rig.processor, rig.tap.port, envoy.mode, {"133169152": str(7 << 20)}) as matching:
         assert http_call(matching.port, CHAT, chat("a" * (9 << 20)))[0] == 413
     assert envoy.post(CHAT, chat("Hi"))[0] == 200
     wait_for(lambda: rig.ours.metrics()["tokenside_queue_bytes"] == 0)
 
 
-def test_a_mode_that_would_hide_a_part_of_the_body_is_refused(rig):
-    with Envoy(rig.processor, rig.tap.port, "STREAMED") as envoy:
+@pytest.mark.parametrize("mode", ["STREAMED", "NONE"])
+def test_a_mode_that_would_hide_some_of_the_body_is_refused(rig, mode):
+    with Envoy(rig.processor, rig.tap.port, mode) as envoy:
         status, reply = envoy.post(CHAT, chat("Hi"))
+        assert http_call(envoy.port, "/v1/models")[0] == 200
     assert (status, "FULL_DUPLEX_STREAMED" in reply["error"]["message"]) == (500, True)
 
 

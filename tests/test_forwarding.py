@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -34,8 +35,16 @@ SHOWS_IDS = {"return_token_ids": True}
 EVERY_FACE = pytest.mark.parametrize("face", range(3), ids=["gateway", *MODES])
 
 
-def model_flags():
-    return *HERMES, "--tokenizer", folders.model("smollm2-bos"), "--served-model-name", SMOLLM, "b"
+def model_flags(tokenizer=None):
+    tokenizer = tokenizer or folders.model("smollm2-bos")
+    return *HERMES, "--tokenizer", tokenizer, "--served-model-name", SMOLLM, "b"
+
+
+def flags_with_template(folder, text):
+    """`--chat-template` would also change how vLLM converts Anthropic's system messages."""
+    shutil.copytree(folders.model("smollm2-bos"), folder, dirs_exist_ok=True)
+    (folder / "chat_template.jinja").write_text(text)
+    return model_flags(str(folder))
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +112,7 @@ def test_the_same_replies_whatever_the_options(rig, name, stream):
 def test_only_the_ids_and_the_count_are_added(rig, face):
     sent = b'{ "messages":[{"role":"user","content":"caf\\u00e9"}] ,"max_tokens":1,"top_p":1.0e0}\n'
     headers = {"X-Own": "café".encode().decode("latin-1"), COUNT: "1", "X-Request-Id": "mine"}
+    headers["Cookie"] = "a" * 9000
     status, reply, _ = http_call(rig.faces[face].port, f"{CHAT}?a=%2F", sent, headers)
     assert (status, json.loads(reply)["id"]) == (200, "chatcmpl-mine")
     ids, seen = engines_ids(rig, json.loads(sent)), rig.tap.seen[-1]
@@ -188,20 +198,20 @@ def test_keys(rig):
 
 
 TEMPLATE = template("qwen2_5")
-# A name: the sidecar's other flags, and what differs.
+# A name: the sidecar's template, its other flags, and what differs.
 WRONG_SIDECARS = {
-    "a letter about tools": (("--chat-template", TEMPLATE.replace("# Tools", "# tools")), "tokens"),
-    "no tools if none is chosen": (("--exclude-tools-when-tool-choice-none",), "tokens"),
-    "a shorter context": (("--max-model-len", "4096"), "context"),
+    "a letter about tools": (TEMPLATE.replace("# Tools", "# tools"), (), "tokens"),
+    "no tools if none is chosen": (TEMPLATE, ("--exclude-tools-when-tool-choice-none",), "tokens"),
+    "a shorter context": (TEMPLATE, ("--max-model-len", "4096"), "context"),
 }
 
 
 @pytest.mark.parametrize("name", WRONG_SIDECARS)
-def test_a_sidecar_that_differs_changes_no_answer(rig, name):
-    flags, aspect = WRONG_SIDECARS[name]
+def test_a_sidecar_that_differs_changes_no_answer(rig, name, tmp_path):
+    text, flags, aspect = WRONG_SIDECARS[name]
     processor = f"127.0.0.1:{free_port()}"
     with (
-        Sidecar(SMOLLM, *model_flags(), *flags) as sidecar,
+        Sidecar(SMOLLM, *flags_with_template(tmp_path, text), *flags) as sidecar,
         together(
             gateway("--render", sidecar.address, "--engine", rig.tap.url, "--ext-proc", processor),
             Envoy(processor, rig.tap.port, MODES[0]),
@@ -233,7 +243,9 @@ def test_an_engine_that_changes_or_is_lost(rig):
         assert ours.health() == 200
 
 
-def test_a_template_that_reads_the_clock_needs_new_probes_after_any_midnight(rig, monkeypatch):
+def test_a_template_that_reads_the_clock_needs_new_probes_after_any_midnight(
+    rig, monkeypatch, tmp_path
+):
     midnight = 1_800_000_000 // 900 * 900  # In some time zone.
     now = [midnight - 20]
     monkeypatch.setattr(comparison, "time", lambda: now[0])
@@ -250,8 +262,8 @@ def test_a_template_that_reads_the_clock_needs_new_probes_after_any_midnight(rig
         await asyncio.gather(engine.close(), sidecars.close())
         return found
 
-    with_a_clock = "--chat-template", '{%- set _ = strftime_now("%d") %}' + TEMPLATE
-    with Sidecar(SMOLLM, *model_flags(), *with_a_clock) as sidecar:
+    with_a_clock = '{%- set _ = strftime_now is defined and strftime_now("%d") %}' + TEMPLATE
+    with Sidecar(SMOLLM, *flags_with_template(tmp_path, with_a_clock)) as sidecar:
         found = asyncio.run(objections(sidecar.address))
     until_probed, none = ("unverified", None), ("unverified", "unverified")
     assert found == [until_probed, none, none, until_probed, none]

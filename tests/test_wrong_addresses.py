@@ -44,6 +44,7 @@ def test_each_wrong_address_is_named():
         (("--engine", "unix:/a"), "--engine needs a URL"),
         (("--engine", "http://a:secret@127.0.0.1:1"), "--backend-api-key"),
         (("--engine", "127.0.0.1:1", "--generate", "127.0.0.1:2"), "give either"),
+        (("--engine", "localhost:1", "--port", "1"), "the gateway's own address"),
         ((), "--ext-proc ADDRESS"),
     ],
 )

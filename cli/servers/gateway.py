@@ -90,7 +90,8 @@ def build(
         engines = Replicas(AsyncGenerationClient, generate, timeout=24 * 3600, **how)
         gateway = GeneratingGateway(server, sidecars, engines, settings)
     elif args.engine:
-        engine = Engine(args.engine, args.backend_api_key or next(iter(listeners.api_key), None))
+        key_for_probes = args.backend_api_key or next(iter(listeners.api_key), None)
+        engine = Engine(args.engine, key_for_probes, listeners.http)
         # A gateway that checks no key lends nobody the engine's.
         key_for_clients = args.backend_api_key if listeners.api_key else None
         gateway = ForwardingGateway(server, sidecars, engine, settings, key_for_clients)

@@ -26,6 +26,7 @@ spec:
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
             - --enable-prompt-token-ids # Leave this out on vLLM 0.35, which always takes them.
+            - --enable-scale-out # Lets Tokenside compare the render fingerprint.
             - --port=8000
           env:
             - name: HF_TOKEN
@@ -33,6 +34,14 @@ spec:
                 secretKeyRef: {name: hf-token, key: HF_TOKEN, optional: true}
           ports:
             - {name: vllm, containerPort: 8000}
+          startupProbe: # Tokenside's container starts once this has passed.
+            httpGet: {path: /health, port: 8000}
+            periodSeconds: 2
+            failureThreshold: 900
+          livenessProbe:
+            httpGet: {path: /health, port: 8000}
+            periodSeconds: 10
+            timeoutSeconds: 10
           resources:
             requests: {cpu: "4", memory: 32Gi}
             limits: {memory: 32Gi, nvidia.com/gpu: "1"}
@@ -62,7 +71,7 @@ spec:
           startupProbe:
             httpGet: {path: /health, port: 9090}
             periodSeconds: 2
-            failureThreshold: 900 # Half an hour, since it waits for the engine.
+            failureThreshold: 300
           readinessProbe:
             httpGet: {path: /health, port: 9090}
             periodSeconds: 2

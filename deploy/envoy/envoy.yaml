@@ -4,7 +4,7 @@ static_resources:
   listeners:
     - address:
         socket_address: {address: 127.0.0.1, port_value: 8080}
-      per_connection_buffer_limit_bytes: 134217728 # Past this, 1 MiB by default, a body gets a 413.
+      per_connection_buffer_limit_bytes: 133169152 # 127 MiB. Past this, 1 MiB by default, a body gets a 413.
       filter_chains:
         - filters:
             - name: envoy.filters.network.http_connection_manager
@@ -12,6 +12,7 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: tokenside
                 normalize_path: true
+                stream_idle_timeout: 3600s # An answer that is not streamed is silent until its end.
                 route_config:
                   virtual_hosts:
                     - name: engines
@@ -21,7 +22,7 @@ static_resources:
                         - name: long_prompts
                           match:
                             safe_regex: &allowed
-                              regex: /v1/(chat/completions|completions|messages|responses|embeddings|models)
+                              regex: '/v1/((chat/)?completions|messages(/count_tokens)?|responses(/[\w-]+(/cancel)?)?|embeddings|models)'
                             headers:
                               - name: x-tokenside-prompt-tokens
                                 range_match: {start: 4096, end: 100000000}
@@ -35,8 +36,8 @@ static_resources:
                           stat_prefix: prompt_tokens
                           filter_enabled: {default_value: {numerator: 100}}
                           filter_enforced: {default_value: {numerator: 100}}
-                          # This one is for the requests that have no count.
-                          token_bucket: {max_tokens: 6000, tokens_per_fill: 6000, fill_interval: 60s}
+                          # For requests with no count. A client can choose to send those, so keep it small.
+                          token_bucket: {max_tokens: 300, tokens_per_fill: 300, fill_interval: 60s}
                           always_consume_default_token_bucket: false
                           rate_limits:
                             - actions:
@@ -71,7 +72,9 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
   clusters:
     - name: tokenside
-      per_connection_buffer_limit_bytes: 134217728
+      circuit_breakers: &many_at_once # Each default is 1,024.
+        thresholds: [{max_connections: 65536, max_pending_requests: 65536, max_requests: 65536}]
+      per_connection_buffer_limit_bytes: 133169152
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
@@ -84,6 +87,7 @@ static_resources:
                   address:
                     socket_address: {address: 127.0.0.1, port_value: 50053}
     - name: engines
+      circuit_breakers: *many_at_once
       typed_extension_protocol_options: &to_vllm
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
@@ -98,5 +102,6 @@ static_resources:
                     socket_address: {address: 127.0.0.1, port_value: 8000}
     # Here it is the same engine. With --engine, every engine behind Envoy must render as that one does.
     - name: long_prompts
+      circuit_breakers: *many_at_once
       typed_extension_protocol_options: *to_vllm
       load_assignment: {cluster_name: long_prompts, endpoints: *the_engine}

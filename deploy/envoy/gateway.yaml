@@ -63,4 +63,4 @@ spec:
   targetRefs:
     - {group: gateway.networking.k8s.io, kind: Gateway, name: tokenside}
   connection:
-    bufferLimit: 128Mi # A larger body gets a 413. The default is 32 KiB.
+    bufferLimit: 127Mi # A larger body gets a 413. The default is 32 KiB.

@@ -64,7 +64,7 @@ class _Exchange:
         answer = pb.ProcessingResponse()
         answer.request_headers.response.header_mutation.remove_headers.append(COUNT_HEADER)
         answer.request_headers.response.clear_route_cache = COUNT_HEADER in self._headers
-        if first.request_headers.end_of_stream or mode == pb.Modes.NONE:
+        if first.request_headers.end_of_stream:
             await self._send(answer)
         elif mode == _DUPLEX:
             await self._change_streamed_body(answer)
@@ -128,10 +128,11 @@ class _Exchange:
 
 
 def _body_mode(first: pb.ProcessingRequest) -> int:
-    """In any other mode, a part of a client's own IDs could reach the engine unseen."""
+    """In any other mode, a client's own IDs could reach the engine unseen."""
     has_modes = first.HasField("protocol_config")  # Envoy has told them since 1.34.
     mode = first.protocol_config.request_body_mode if has_modes else pb.Modes.BUFFERED
-    if first.HasField("request_headers") and mode in (pb.Modes.NONE, pb.Modes.BUFFERED, _DUPLEX):
+    sees_all = mode in (pb.Modes.BUFFERED, _DUPLEX) or first.request_headers.end_of_stream
+    if first.HasField("request_headers") and sees_all:
         return mode
     raise RequestError(
         "Envoy's ext_proc filter must have request_header_mode SEND, and request_body_mode "

@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from ...core.address import Address
 from ...core.engine_match import engine_url
 from ...core.errors import FatalError
 from ..backends import NOT_READY, Backend
@@ -16,15 +17,21 @@ from ..backends import NOT_READY, Backend
 # uvicorn closes an idle connection after 5 s. A request that crossed the closing would be lost.
 _IDLE_SECONDS = 2
 _CONNECT_SECONDS = 10
+_THIS_MACHINE = {"127.0.0.1", "localhost", "0.0.0.0", "::"}
 _HEALTH_SECONDS = 10  # A busy engine answers late.
 
 
 class Engine(Backend):
-    def __init__(self, address: str, api_key: str | None) -> None:
-        """Call inside the event loop. `api_key` is for the gateway's own questions."""
+    def __init__(self, address: str, api_key: str | None, own: Address | None = None) -> None:
+        """Call inside the event loop. `api_key` is for the gateway's questions, and `own` is where
+        the gateway listens."""
         self._url = engine_url(address, "--engine")
         if self._url.user:
             raise FatalError("--engine takes no name or password in its URL. Use --backend-api-key")
+        if own and _leads_to(own, self._url):
+            raise FatalError(
+                f"--engine is the gateway's own address, {own}. Give it another --port"
+            )
         super().__init__("--engine", str(self._url))
         self._key = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._session = aiohttp.ClientSession(
@@ -71,3 +78,8 @@ class Engine(Backend):
         except (aiohttp.ClientError, OSError):
             return "gives no HTTP reply. Is it a gRPC address, or does it want https?"
         return NOT_READY if status >= 500 else None  # A router may lack that route.
+
+
+def _leads_to(listener: Address, url: URL) -> bool:
+    hosts = {listener.host, url.host}
+    return listener.port == url.port and (len(hosts) == 1 or hosts <= _THIS_MACHINE)

@@ -72,8 +72,8 @@ class Proxy:
         self, call: Call, request: web.Request, reply: aiohttp.ClientResponse
     ) -> web.StreamResponse:
         # The gateway's own flags decide which web pages may call it.
-        for_pages = {name for name in map(str.lower, reply.headers) if name.startswith("access-c")}
-        headers = _end_to_end(reply.headers, for_pages)
+        names = map(str.lower, reply.headers)
+        headers = _end_to_end(reply.headers, {n for n in names if n.startswith("access-control-")})
         response = web.StreamResponse(status=reply.status, reason=reply.reason, headers=headers)
         if self._server.http.should_reconnect(request):
             response.force_close()

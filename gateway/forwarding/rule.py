@@ -64,8 +64,6 @@ class Rule:
 
     async def _render(self, call: Call, api: Api, body: ClientBody) -> list[RenderedPrompt] | str:
         """The prompts, or why there are none."""
-        if not body.is_readable:
-            return "refused"
         if self._sidecars.problem:
             return "sidecar_down"
         only_counts = self._comparison is None
@@ -88,6 +86,4 @@ class Rule:
             return "only_counted"
         if any(prompt.features for prompt in prompts):
             return "media"
-        if not body.may_take_ids(api):
-            return "option"
-        return self._comparison.objection(api, prompts[0])
+        return self._comparison.objection(api, prompts[0]) if body.may_take_ids(api) else "option"

@@ -56,9 +56,11 @@ class Trial:
         ours, theirs = self.model.vllm_version, await self._read("/version", Version)
         if theirs and not same_version(ours, theirs.version):
             self.differences["version"] = f"it runs vLLM {theirs.version}, and the sidecar {ours}"
+        if not self.card.max_model_len:
+            raise CannotTell("its /v1/models has no max_model_len. A router must pass on vLLM's")
         if self.card.max_model_len != self.model.max_model_len:
             self.differences["context"] = (
-                f"its context is {self.card.max_model_len or 'unknown'}, and the sidecar's "
+                f"its context is {self.card.max_model_len}, and the sidecar's "
                 f"{self.model.max_model_len}. Give both one --max-model-len"
             )
         fingerprint = await self._read(FINGERPRINT_PATH, RenderFingerprint)
