@@ -58,6 +58,9 @@ test-engine: $(READY) ## Run the tests that generate, on vLLM's engine on the CP
 bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 	$(BIN)/python -m bench.render $(ARGS)
 
+bench-log: $(READY) ## The same on a saved log of your own: LOG=file
+	$(BIN)/python -m bench.log $(LOG) $(ARGS)
+
 load: $(READY) ## Measure throughput and memory with one and two workers
 	$(BIN)/python -m bench.load
 
@@ -132,4 +135,4 @@ digests: ## Record that Tokenside follows this version's code, which makes it a 
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench load bench-engine bench-reuse soak scale lint check proto lock-tools lock upgrade digests test-any-version
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench bench-log load bench-engine bench-reuse soak scale lint check proto lock-tools lock upgrade digests test-any-version

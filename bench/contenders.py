@@ -32,13 +32,18 @@ Call = Callable[[], list[Any]]
 @cache
 def folder(name: str) -> str:
     """Built in another process, so that this one shares no pages of torch with the servers."""
+    name = (name in MODELS and MODELS[name].folder) or name
     with_whole_vocabulary = f"{name}-whole" if f"{name}-whole" in BUILDERS else name
     command = [sys.executable, "-m", "tests.support.folders", with_whole_vocabulary]
     return subprocess.check_output(command, text=True).strip()
 
 
 def python_flags(model: str) -> tuple[str, ...]:
-    return *_flags(model, MODELS[model].tool_parser), "--enable-auto-tool-choice"
+    return (
+        *_flags(model, MODELS[model].tool_parser),
+        "--enable-auto-tool-choice",
+        *MODELS[model].more_flags,
+    )
 
 
 def _flags(model: str, tool_parser: str) -> tuple[str, ...]:
@@ -59,6 +64,10 @@ def encoded(body: dict) -> bytes:
     return json.dumps(body).encode()
 
 
+class Refused(Exception):
+    pass
+
+
 class Contender:
     def __init__(self, server: Process) -> None:
         self.server = server
@@ -73,12 +82,18 @@ class Contender:
         """The HTTP routes have no batches, typed fields or block hashes."""
         return [partial(self._post, workload.api, encoded(workload.rewrite(c))) for c in chats]
 
+    def send(self, api: str, body: bytes) -> Any:
+        return self._post(api, body)[0]
+
     def answer(self, reply: Any) -> Answer:
+        """Of a completion's prompts, only the first."""
+        reply = reply[0] if isinstance(reply, list) else reply
         if not isinstance(reply, bytes | str):
             return reply.token_ids[:], [feature.hash for feature in reply.features]
         parsed = json.loads(reply)
+        parsed = parsed[0] if isinstance(parsed, list) else parsed
         features = parsed.get("features")
-        return parsed["token_ids"], features["mm_hashes"]["image"] if features else []
+        return parsed["token_ids"], features["mm_hashes"].get("image", []) if features else []
 
     def cpu(self) -> list[float]:
         """Of each process, the first being the one that listens."""
@@ -95,7 +110,8 @@ class Contender:
         self._connection.request("POST", ROUTES[api], body, {"Content-Type": "application/json"})
         reply = self._connection.getresponse()
         data = reply.read()
-        assert reply.status == 200, data[:500]
+        if reply.status != 200:
+            raise Refused(data[:500])
         return [data]
 
 
@@ -106,6 +122,9 @@ class PlainChatOnly(Contender):
 
 class OverGrpc(Contender):
     server: Sidecar
+
+    def send(self, api: str, body: bytes) -> Any:
+        return getattr(self.server.client, api)(body)
 
     def calls(self, workload: Workload, chats: list[dict]) -> list[Call]:
         if workload.transport == "http":

@@ -67,6 +67,22 @@ def as_responses(chat: dict, only_functions: bool = False) -> dict:
     return settings | {"instructions": system["content"], "input": items, "tools": tools}
 
 
+def as_codex(chat: dict) -> dict:
+    """Responses, with the tools in the first item."""
+    body = as_responses(chat)
+    added = {"type": "additional_tools", "role": "developer", "tools": body.pop("tools")}
+    return body | {"input": [added, *body["input"]]}
+
+
+def with_tool_search(chat: dict) -> dict:
+    """Messages, whose last tool is deferred until a search early in the conversation finds it."""
+    body = as_anthropic(chat)
+    body["tools"][-1]["defer_loading"] = True
+    found = {"type": "tool_reference", "name": body["tools"][-1]["name"]}
+    addition = {"role": "system", "content": [{"type": "tool_addition", "tool": found}]}
+    return body | {"messages": [body["messages"][0], addition, *body["messages"][1:]]}
+
+
 def for_mistral(chat: dict) -> dict:
     """Its tokenizer allows no text beside a call."""
     turns = [one | {"content": None} if "tool_calls" in one else one for one in chat["messages"]]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from .forms import as_anthropic, as_responses, for_mistral
+from .forms import as_anthropic, as_codex, as_responses, for_mistral, with_tool_search
 
 BATCH_SIZE = 64
 
@@ -15,7 +15,11 @@ class Model:
     """For all three servers."""
     rust_flags: tuple[str, ...] | None = ()
     """None if vllm-rs lacks the model."""
+    more_flags: tuple[str, ...] = ()
+    """For the two Python servers."""
     context: int = 131072
+    folder: str = ""
+    """If it is not the model's name."""
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,22 @@ class Workload:
 MODELS = {
     "qwen2.5": Model("hermes"),
     "qwen2.5-1m": Model("hermes", context=1_000_000),
+    "qwen3": Model("hermes", ("--reasoning-parser", "qwen3")),
     "qwen3.6": Model("qwen3_coder", ("--reasoning-parser", "qwen3"), ("--language-model-only",)),
     "glm5": Model("glm47", ("--reasoning-parser", "glm45")),
     "gemma4": Model("gemma4", (), ("--language-model-only",)),
     "deepseek-v4": Model("deepseek_v4", ("--tokenizer-mode", "deepseek_v4")),
+    "deepseek-v3.2": Model(
+        "deepseek_v32", ("--tokenizer-mode", "deepseek_v32"), folder="deepseek-v4"
+    ),
+    "deepseek-v4.1": Model(
+        "deepseek_v41", ("--tokenizer-mode", "deepseek_v41"), None, folder="deepseek-v4"
+    ),
+    "llama2": Model("hermes", rust_flags=None),
+    "kimi-k2": Model("hermes", ("--trust-remote-code",), None),
+    "kimi-k3": Model("hermes", ("--trust-remote-code", "--tokenizer-mode", "kimi_k3"), None),
+    "inkling": Model("hermes", ("--tokenizer-mode", "inkling"), None),
+    "cohere": Model("hermes", ("--tokenizer-mode", "cohere"), None),
     "gpt-oss": Model("openai"),
     "mistral": Model("mistral", ("--tokenizer-mode", "mistral"), None),
     "qwen2.5-vl": Model("hermes"),
@@ -56,6 +72,8 @@ WORKLOADS = {
     "agent_http": replace(_AGENT, transport="http"),
     "agent_anthropic": replace(_AGENT, api="messages", rewrite=as_anthropic),
     "agent_responses": replace(_AGENT, api="responses", rewrite=as_responses),
+    "agent_codex": replace(_AGENT, api="responses", rewrite=as_codex),
+    "agent_tool_search": replace(_AGENT, api="messages", rewrite=with_tool_search),
     "agent_hashes": replace(_AGENT, block_size=16),
     "agent_unseen": Workload("unseen_agent", 60, stock_takes_one_in=3),
     "agent_fourth_turns": Workload("every_fourth_turn", 120, stock_takes_one_in=5),
@@ -66,6 +84,13 @@ WORKLOADS = {
     "agent_glm5": replace(_AGENT, model="glm5"),
     "agent_gemma4": replace(_AGENT, model="gemma4"),
     "agent_deepseek": replace(_AGENT, model="deepseek-v4"),
+    "agent_deepseek_v3.2": replace(_AGENT, model="deepseek-v3.2"),
+    "agent_deepseek_v4.1": replace(_AGENT, model="deepseek-v4.1"),
+    "agent_llama2": replace(_AGENT, model="llama2"),
+    "agent_kimi_k2": replace(_AGENT, model="kimi-k2"),
+    "agent_kimi_k3": replace(_AGENT, model="kimi-k3"),
+    "agent_inkling": replace(_AGENT, model="inkling"),
+    "agent_cohere": replace(_AGENT, model="cohere"),
     "agent_gpt_oss": replace(_AGENT, model="gpt-oss"),
     "agent_mistral": replace(_AGENT, model="mistral", rewrite=for_mistral),
     "new_image": Workload("new_image", 96, "qwen2.5-vl", stock_takes_one_in=3),

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models
 
-from tokenside.providers.render.fast.cuts import Cuts
+from tokenside.providers.render.fast.tokens.cuts import Cuts
 
 from .support.examples import examples
 

@@ -91,7 +91,7 @@ def resumed_pieces(source, count, histories=1, **traits):
                 resumable.render(variables, loops)
             continue
         earlier = pieces
-        pieces, loops = resumable.render(variables, loops)
+        pieces, loops, _ = resumable.render(variables, loops)
         assert "".join(pieces) == expected
         shares.append(len(set(map(id, pieces)) & set(map(id, earlier))) / max(len(pieces), 1))
     return shares
@@ -131,7 +131,7 @@ def test_a_loop_that_reads_the_clock_is_never_skipped():
 
     resumable = ResumableTemplate("{% for m in messages %}{{ strftime_now('%s %f') }}{% endfor %}")
     variables = {"messages": [user("Hi")] * 3}
-    first, loops = resumable.render(variables, {})
+    first, loops, _ = resumable.render(variables, {})
     assert not set(first) & set(resumable.render(variables, loops)[0])
 
 

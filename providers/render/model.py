@@ -3,7 +3,7 @@
 import logging
 from argparse import Namespace
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING
@@ -35,7 +35,7 @@ from .fast.build import FastPaths
 from .memory.conversation_cache import ConversationCache
 from .options import OptionalFields
 from .pipeline import Pipeline
-from .read import Reader
+from .read import Reader, Truncates
 from .run import Run
 from .slow_tokenizer import guard_tokenizer
 from .vllm_routes import VllmRoutes
@@ -109,20 +109,24 @@ class Model:
         envs.enable_envs_cache()  # As vLLM's own servers do once they are up.
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
-        """Renders a request. A count that is refused is tried again with no limit on the context.
+        """Renders a request. A count has no limit on the context, unless it is to be truncated.
 
-        The first try has the real context, since truncation depends on it. Any refusal leads to the
-        second, since vLLM refuses a length in many different words.
+        Then it first gets the real context, since truncation depends on that. Any refusal leads to
+        a try without it, since vLLM refuses a length in many different words.
         """
         if self._refuses_uuids and has_uuids(self.reader.plain_body(request)):
             raise unavailable("Media with a uuid")
         if request.only_tokens and not self._tokenize_limit:
             return await self._count(request, run)
+        wants_more = request.only_tokens or request.want_generation or request.want_text
+        if wants_more or not request.omit_ids:
+            return await self.pipeline.render(request, run)
+        with suppress(Truncates):
+            return await self._count(request, replace(run, may_truncate=False))
         try:
             return await self.pipeline.render(request, run)
         except RequestError as error:
-            is_a_count = request.omit_ids and not (request.want_generation or request.want_text)
-            if request.only_tokens or not (is_a_count and error.reason in _MAYBE_ABOUT_LENGTH):
+            if error.reason not in _MAYBE_ABOUT_LENGTH:
                 raise
         run.faults.clear()  # A fast path raises for a request that stock vLLM refuses too.
         return await self._count(request, run)
@@ -147,7 +151,7 @@ class Model:
             return Stages(serving, self._named_media, self.fast)
 
         inline = self.fast.build("inline", stages)
-        return Pipeline(serving, self.reader, inline, self.fast.native, self._hasher, self._options)
+        return Pipeline(serving, self.reader, inline, self.fast.texts, self._hasher, self._options)
 
     def _guard(self, renderer: BaseRenderer, count_limit: float | None) -> None:
         arguments = renderer, self.settings.limits, self._tokenize_limit, count_limit

@@ -38,6 +38,13 @@ class Parsed(msgspec.Struct):
         salt = getattr(self.request_model, "cache_salt", None)
         return salt if type(salt) is str else None
 
+    @property
+    def truncates(self) -> bool:
+        fields = vars(self.request_model)
+        return (
+            fields.get("truncation") == "auto" or fields.get("truncate_prompt_tokens") is not None
+        )
+
     def messages_for_vllm(self, spec: "PromptSpec") -> list[Any]:
         """The chat messages, in a copy that vLLM may change."""
         return [copied(message.fresh()) for message in self.messages] or spec.inputs

@@ -20,7 +20,7 @@ from .run import Run
 from .slow_tokenizer import tokenizing_with
 
 if TYPE_CHECKING:
-    from .fast.native_tokenizer import NativeTokenizer
+    from .fast.tokens.text_tokenizer import TextTokenizer
     from .stages import Stages
 
 
@@ -30,13 +30,13 @@ class Pipeline:
         stock: ServingRender,
         reader: Reader,
         stages: "Stages | None",
-        native: "NativeTokenizer | None",
+        texts: "TextTokenizer | None",
         hasher: BlockHasher,
         options: OptionalFields,
     ) -> None:
-        """With no `stages`, stock vLLM renders every request, though perhaps on `native`."""
+        """With no `stages`, stock vLLM renders every request, though perhaps with fastokens."""
         self._stock, self._reader, self._stages = stock, reader, stages
-        self._native, self._hasher, self._options = native, hasher, options
+        self._texts, self._hasher, self._options = texts, hasher, options
 
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Raises `RequestError` for a refusal. Any other exception is a fault of Tokenside's."""
@@ -70,7 +70,7 @@ class Pipeline:
         run = replace(run, paths=run.paths & {"tokenizer"})
         parsed = await self._reader.read(request, run)
         run.media.cache_salt = parsed.cache_salt
-        faster = self._native.for_vllm(run) if self._native and run.paths else None
+        faster = self._texts.for_vllm(run) if self._texts and run.paths else None
         with blaming_the_request(), tokenizing_with(faster):
             if request.only_tokens:
                 results = await tokenize_whole(self._stock, parsed.body)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
+from ...core.errors import RequestError
 from ...core.fast_paths import StepAside
 from ...core.json_text import read_body, text_size, write
 from ...core.limits import past_limit
@@ -30,6 +31,10 @@ _NOT_SETTINGS = frozenset(
     {"messages", "input", "prompt", "prompt_embeds", "system", "instructions", "user", "metadata"}
 )
 _SECONDS_A_SETTINGS_BYTE = 1e-7
+
+
+class Truncates(RequestError):
+    """See `Run.may_truncate`."""
 
 
 class Reader:
@@ -62,6 +67,8 @@ class Reader:
         if parsed is None:
             parsed = await self._read_whole(request, run)
         run.report.seconds["parse"] = perf_counter() - start
+        if not run.may_truncate and parsed.truncates:
+            raise Truncates("The request asks for truncation.")
         return parsed
 
     def plain_body(self, request: RenderRequest) -> Json:

@@ -23,6 +23,8 @@ class Run(msgspec.Struct):
     """The fast paths that raised. Each is a bug of ours, unless vLLM refuses the request too."""
     count_limit: float | None = None
     """None, unless the prompt is only counted. It may then pass the context, up to this length."""
+    may_truncate: bool = True
+    """If False, the read stage raises `Truncates` for a request that asks for truncation."""
 
     def attempt(self, path: str, fast: Callable[..., T | None], *arguments: Any) -> T | None:
         """What `fast` gives, or None if stock vLLM has to answer."""

@@ -9,7 +9,7 @@ from functools import partial
 from math import inf
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PythonBackend
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from ...core.fast_paths import StepAside
@@ -44,6 +44,8 @@ def guard_tokenizer(
     tokenizer, context = renderer.tokenizer, renderer.model_config.max_model_len
     most_bytes, most_tokens = _most_bytes(context, limits), max(context, tokenize_limit or 0)
     is_costly = isinstance(tokenizer, PreTrainedTokenizerBase)  # Mistral's own is not.
+    # A Python class may make cuts of its own, as Kimi's does, which cuts of ours would move.
+    may_cut = not isinstance(tokenizer, PythonBackend)
 
     def tokenize_unchecked(prompt: Json, params: TokenizeParams) -> Json:
         if (faster := _REPLACEMENT.get()) is not None:
@@ -76,14 +78,15 @@ def guard_tokenizer(
         current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
         is_whole = params.truncate_prompt_tokens is None
         is_a_count = is_whole and count_limit is not None and not params.return_token_offsets
-        if is_a_count and len(text) > _LONG_COUNT_CHARS and (ids := in_parts(prompt, params)):
+        is_long = len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes
+        is_a_long_count = is_a_count and may_cut and len(text) > _LONG_COUNT_CHARS
+        if is_a_long_count and (ids := in_parts(prompt, params)):
             prompt["prompt_token_ids"] = ids
-        elif is_whole and params.max_input_tokens and params.max_input_tokens <= most_tokens:
-            if is_far_over(
-                text, params.max_input_tokens, lambda one: len(encode_as(prompt, one)) // 4
-            ):
+        elif is_whole and (limit := params.max_input_tokens) and limit <= most_tokens:
+            # Counting is tokenizing too, so it is done only for a text that is unlikely to fit.
+            if is_long and is_far_over(text, limit, lambda one: len(encode_as(prompt, one)) // 4):
                 raise past_the_context(params.max_total_tokens)
-        elif is_costly and len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes:
+        elif is_costly and is_long:
             what = f"This request needs the slow tokenizer for over {most_bytes} bytes of text"
             raise past_limit(what, "--max-slow-text-mb")
         if params.return_token_offsets:

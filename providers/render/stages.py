@@ -16,6 +16,6 @@ class Stages:
         online, renderer = stock.online_renderer, stock.online_renderer.renderer
         self.converser = Converser(online, fast.turns)
         self.templater = Templater(online, fast.template)
-        self.tokenizer = Tokenizer(renderer, fast.native)
+        self.tokenizer = Tokenizer(renderer, fast.texts)
         self.layout = LayoutStage(renderer, named, fast.layout)
         self.replier = Replier(stock, fast.reply)

@@ -11,7 +11,7 @@ from .memory.conversation_cache import CachedConversation
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.native_tokenizer import NativeTokenizer
+    from .fast.tokens.text_tokenizer import TextTokenizer
 
 FOLLOWS = {
     "inline": [
@@ -25,12 +25,12 @@ FOLLOWS = {
 
 
 class Tokenizer:
-    def __init__(self, renderer: BaseRenderer, native: "NativeTokenizer | None") -> None:
+    def __init__(self, renderer: BaseRenderer, texts: "TextTokenizer | None") -> None:
         self._renderer, self._fast = renderer, None
-        if native and tokenizes_plainly(renderer):
-            from .fast.tokenizer import FastTokenizer
+        if texts and tokenizes_plainly(renderer):
+            from .fast.tokens.tokenizer import FastTokenizer
 
-            self._fast = FastTokenizer(renderer, native)
+            self._fast = FastTokenizer(renderer, texts)
 
     def tokenize(
         self, prompt: Json, params: TokenizeParams, cached: CachedConversation, run: Run

@@ -58,3 +58,8 @@ def _log_paths(model: ModelInfo, is_alone: bool) -> None:
     for path in FAST_PATHS:
         reason = model.paths_off.get(path)
         log.info("Fast path %s%s is %s", path, whose, f"off: {reason}" if reason else "on")
+    if {"tokenizer", "template"} <= model.paths_off.keys():
+        name = model.served_names[0]
+        log.warning(
+            "With those paths off, a long prompt on %s costs what it costs stock vLLM", name
+        )

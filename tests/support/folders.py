@@ -92,6 +92,29 @@ def _llama3_1(path):
     _save(path, "LlamaForCausalLM", LlamaConfig(**_LLAMA_TEXT), llama(template("llama3_1")))
 
 
+def _llama2(path):
+    from tokenizers import AddedToken
+    from transformers import LlamaConfig
+
+    marks = [
+        AddedToken(one, normalized=False, special=True) for one in ("<|im_start|>", "<|im_end|>")
+    ]
+    tokenizer = vocabularies.sentencepiece(template("qwen2_5"), [*marks, "<tool_call>"])
+    _save(path, "LlamaForCausalLM", LlamaConfig(**_TEXT, vocab_size=len(tokenizer)), tokenizer)
+
+
+def _gemma4_whole(path):
+    from transformers import Gemma4TextConfig
+
+    tokenizer = vocabularies.gemma(template("gemma4"), _GEMMA_TOKENS.split())
+    config = Gemma4TextConfig(**_TEXT, vocab_size=len(tokenizer))
+    _save(path, "Gemma4ForCausalLM", config, tokenizer)
+
+
+def _with_ranks(path, name, size=SMALL):
+    _with_own_encoder(path, lambda path: own_encoders.write_ranks_tokenizer(path, name, size))
+
+
 def _smollm_with_bos(path):
     """Only a tokenizer, for SmolLM2's weights. It adds a BOS, and its template shows the tools."""
     from transformers import AutoTokenizer
@@ -228,6 +251,8 @@ _GLM_TOKENS = """[gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>
     </arg_key> <arg_value> </arg_value>"""
 _GEMMA_TOKENS = """<|turn> <turn|> <|tool> <tool|> <|tool_call> <tool_call|> <|tool_response>
     <tool_response|> <|channel> <channel|> <|think|> <|"|>"""
+_COHERE_TOKENS = """<|START_OF_TURN_TOKEN|> <|END_OF_TURN_TOKEN|> <|SYSTEM_TOKEN|> <|USER_TOKEN|>
+    <|CHATBOT_TOKEN|>"""
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 BUILDERS = {
     "qwen2.5": _qwen2_5,
@@ -239,7 +264,15 @@ BUILDERS = {
     "qwen3.6-whole": lambda path: _qwen3(path, "qwen3_6"),
     "glm5": lambda path: _qwen3(path, "glm5", _GLM_TOKENS, SMALL),
     "glm5-whole": lambda path: _qwen3(path, "glm5", _GLM_TOKENS),
-    "gemma4": lambda path: _qwen3(path, "gemma4", _GEMMA_TOKENS),
+    "gemma4": lambda path: _qwen3(path, "gemma4", _GEMMA_TOKENS, SMALL),
+    "gemma4-whole": _gemma4_whole,
+    "llama2": _llama2,
+    "kimi-k2": lambda path: _with_ranks(path, "RanksTokenizer"),
+    "kimi-k2-whole": lambda path: _with_ranks(path, "RanksTokenizer", None),
+    "kimi-k3": lambda path: _with_ranks(path, "PiecesTokenizer"),
+    "kimi-k3-whole": lambda path: _with_ranks(path, "PiecesTokenizer", None),
+    "inkling": lambda path: _qwen3(path, "qwen3", " ".join(own_encoders.INKLING_TOKENS), SMALL),
+    "cohere": lambda path: _qwen3(path, "cohere2", _COHERE_TOKENS, SMALL),
     "deepseek-v4": _deepseek_v4,
     "qwen4": lambda path: _with_own_encoder(path, own_encoders.write_qwen4_tokenizer),
     "ergo": lambda path: _with_own_encoder(path, own_encoders.write_ergo_tokenizer),

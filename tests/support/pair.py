@@ -62,6 +62,14 @@ SETUPS = {
         ("--tokenizer-mode", "deepseek_v4", *_parser("deepseek_v4")),
         (),
     ),
+    "deepseek-v3.2": ("deepseek-v4", ("--tokenizer-mode", "deepseek_v32", *HERMES), ()),
+    "deepseek-v4.1": ("deepseek-v4", ("--tokenizer-mode", "deepseek_v41", *HERMES), ()),
+    "gemma4-text": ("gemma4", HERMES, ()),
+    "llama2": ("llama2", HERMES, ()),
+    "kimi-k2": ("kimi-k2", (*HERMES, "--trust-remote-code"), ()),
+    "kimi-k3": ("kimi-k3", (*HERMES, "--trust-remote-code", "--tokenizer-mode", "kimi_k3"), ()),
+    "inkling": ("inkling", (*HERMES, "--tokenizer-mode", "inkling"), ()),
+    "cohere": ("cohere", (*HERMES, "--tokenizer-mode", "cohere"), ()),
     "gpt-oss": ("gpt-oss", _parser("openai"), ()),
     "awkward": (
         "awkward",
@@ -129,7 +137,11 @@ _NEWER = ("qwen3.5", "gemma4", "llama4", "mistral3", "glm4.6v", "internvl", "int
 FAMILIES = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl", "smolvlm", "llava", "gemma3", *_NEWER)
 _OLDER = ("qwen2-vl", "llava", "llava-next", "gemma3", "pixtral")
 _MORE_TEXT_MODELS = ("qwen3.6", "glm5", "llama3.1", "deepseek-v4", "gpt-oss", "awkward")
-_OWN_RENDERERS = ("kimi", "qwen4", "ergo", "unlimited-ocr2")
+_MORE_TEXT_MODELS += ("deepseek-v3.2", "deepseek-v4.1", "gemma4-text", "llama2", "kimi-k2")
+PIECEWISE = ("kimi-k3", "inkling", "qwen4", "ergo")
+GIVING_IDS = (*PIECEWISE, "gpt-oss", "mistral", "deepseek-v4.1")
+"""Their encoders tokenize."""
+_OWN_RENDERERS = (*PIECEWISE, "kimi", "cohere", "unlimited-ocr2")
 _MORE_FAMILIES = (
     *_MORE_TEXT_MODELS,
     "qwen3-vl",
@@ -320,8 +332,7 @@ class Pair:
         if api == "completion":
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
-            gives_ids = self.name in ("gpt-oss", "qwen4", "ergo")  # Their encoders tokenize.
-            paths |= {"history", "template"} | (set() if gives_ids else {"tokenizer"})
+            paths |= {"history", "template"} | (set() if self.name in GIVING_IDS else {"tokenizer"})
             paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()
         return paths & self.paths_on
 

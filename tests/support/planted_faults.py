@@ -43,7 +43,7 @@ def _plant():
     from tokenside.providers.media.connector import RequestMedia
     from tokenside.providers.render.fast.images.layout import ImageLayout
     from tokenside.providers.render.fast.templates.jinja import JinjaTemplate
-    from tokenside.providers.render.fast.tokenizer import FastTokenizer
+    from tokenside.providers.render.fast.tokens.tokenizer import FastTokenizer
     from tokenside.providers.render.options import OptionalFields
 
     @_wrap(FastTokenizer, "encode")

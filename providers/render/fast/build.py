@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .history.known_turns import KnownTurns
     from .history.reader import HistoryReader
     from .images.layout import ImageLayout
-    from .native_tokenizer import NativeTokenizer
+    from .tokens.text_tokenizer import TextTokenizer
 
 T = TypeVar("T")
 DirectReply = Callable[[Any, Any, bool], Coroutine[Any, Any, list[Rendered]]]
@@ -32,7 +32,7 @@ class FastPaths:
         self._settings, self._conversations = settings, conversations
         self.off: dict[str, str] = {}
         """The fast paths that were not built, each with its reason."""
-        self.native = self.build("tokenizer", self._native_tokenizer)
+        self.texts = self.build("tokenizer", self._text_tokenizer)
         self.reply = self.build("reply", self._reply)
         self.template = self.build("template", self._template)
         history = self.build("history", self._history)
@@ -53,10 +53,10 @@ class FastPaths:
             self.off[path] = cannot_build(error)
         return None
 
-    def _native_tokenizer(self) -> "NativeTokenizer":
-        from .native_tokenizer import NativeTokenizer
+    def _text_tokenizer(self) -> "TextTokenizer":
+        from .tokens.text_tokenizer import TextTokenizer
 
-        return NativeTokenizer(self._online.renderer.tokenizer)
+        return TextTokenizer(self._online.renderer.tokenizer)
 
     def _reply(self) -> DirectReply:
         require_known("reply")
@@ -77,10 +77,10 @@ class FastPaths:
                 from .templates.jinja import JinjaTemplate
 
                 return JinjaTemplate(self._stock)
-            case "deepseek_v4":
+            case "deepseek":
                 from .templates.deepseek import DeepSeekTemplate
 
-                return DeepSeekTemplate(self._online)
+                return DeepSeekTemplate(self._online, self.texts.native if self.texts else None)
             case "harmony":
                 from .templates.harmony import HarmonyTemplate
 
@@ -89,18 +89,24 @@ class FastPaths:
                 from .templates.mistral import MistralTemplate
 
                 return MistralTemplate(self._online)
+            case "piecewise":
+                from .templates.piecewise import PiecewiseTemplate
+
+                return PiecewiseTemplate(self._online)
 
     def _history(self) -> "tuple[HistoryReader, KnownTurns | None]":
         require_known("history")
-        from ...upstream.conversations.conversation import encoder_of
+        from ...upstream.conversations.conversation import GIVEN_TURNS, encoder_of
         from .history.known_turns import KnownTurns
         from .history.reader import HistoryReader
 
-        if (encoder := encoder_of(self._online)) is None:
-            raise StepAside("the model reads messages in its own way")
-        if encoder == "harmony":  # vLLM's Harmony prompt is made in steps, even with no `template`.
-            require_known("template/harmony")
-        turns = KnownTurns(self._online.renderer) if encoder in ("jinja", "deepseek_v4") else None
+        if self._online.model_config.enable_prompt_embeds:
+            raise StepAside("a message may hold embeddings")
+        if (encoder := encoder_of(self._online)) == "harmony":
+            require_known(
+                "template/harmony"
+            )  # Its prompt is made in steps even with no `template`.
+        turns = KnownTurns(self._online.renderer) if encoder in GIVEN_TURNS else None
         return HistoryReader(self._stock, self._settings, self._conversations), turns
 
     def _blocks(self) -> KnownBlocks:

@@ -19,7 +19,7 @@ _FIRST_REQUESTS_SHARE = 1 / 16
 class CachedConversation:
     """Holds one state for each stage. Only that stage reads it, and it is replaced, not changed."""
 
-    __slots__ = ("budget", "index", "keys", "size", "states")
+    __slots__ = ("budget", "index", "keys", "renewed", "size", "states")
 
     def __init__(self) -> None:
         self.budget: _LruShare | None = None
@@ -29,6 +29,8 @@ class CachedConversation:
         self.keys: Mapping[Any, Hashable] = {}
         self.states: dict[object, tuple[Any, int]] = {}
         """Each stage's state, with its size in bytes."""
+        self.renewed: set[object] = set()
+        """The stages that have kept a state for the latest request."""
         self.size = 0
 
     def recall(self, stage: object) -> Any:
@@ -40,6 +42,7 @@ class CachedConversation:
         if self.budget:
             replaced = self.states.get(stage)
             self.states[stage] = state, size
+            self.renewed.add(stage)
             self.budget.charge(self, size - replaced[1] if replaced else size)
 
     def leave_index(self) -> None:
@@ -48,15 +51,16 @@ class CachedConversation:
                 del self.index[key]
 
     def __enter__(self) -> None:
-        """Evicts the conversation if the block raises.
+        """If the block raises, drops the states of the stages that it did not reach.
 
-        The stages that were not reached would still hold the last request's messages, for which
-        the read stage is no longer charged.
+        They would still hold the last request's messages, for which the read stage is no longer
+        charged.
         """
 
     def __exit__(self, kind: object, _error: object, _traceback: object) -> None:
-        if kind and self.budget:
-            self.budget.evict(self)
+        for stage in self.states.keys() - self.renewed if kind else ():
+            if self.budget:
+                self.budget.charge(self, -self.states.pop(stage)[1])
 
 
 NOT_CACHED = CachedConversation()
@@ -119,6 +123,7 @@ class ConversationCache:
         """The entry for a request that starts from `earlier`: that one itself, or else a copy."""
         if replaces and earlier and earlier.budget:
             earlier.budget.remove(cached := earlier)
+            cached.renewed.clear()
         else:
             cached = CachedConversation()
             cached.index, cached.states = self._by_key, earlier.states.copy() if earlier else {}

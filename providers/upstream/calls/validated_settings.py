@@ -20,7 +20,7 @@ from ....core.packed_ids import pack
 from ....core.requests import Api, Json, RenderRequest
 from ....core.results import Rendered
 from ..conversations.messages import Message
-from ..stock.refusals import unless_refused
+from ..stock.refusals import blaming_the_request, unless_refused
 from ..stock.serving import check_model_name, settings_as_json
 from ..stock.token_routes import as_chat_request, render_for_tokens, token_limits, tokenize_whole
 from . import direct_reply
@@ -47,10 +47,10 @@ FOLLOWS = {
 _NO_LIMITS = TokenizeParams(max_total_tokens=None)
 
 
-def with_placeholder_conversation(api: Api, body: Json) -> Json:
-    return body | {
-        "input" if api == "responses" else "messages": [{"role": "user", "content": "a"}]
-    }
+def with_placeholder_conversation(api: Api, body: Json, tool_changes: list[Json]) -> Json:
+    """`tool_changes` are the real conversation's messages or items that add or remove tools."""
+    messages = [*tool_changes, {"role": "user", "content": "a"}]
+    return body | {"input" if api == "responses" else "messages": messages}
 
 
 class SettingsValidator:
@@ -90,7 +90,10 @@ class SettingsValidator:
         validated = ValidatedSettings(serving, body, request, spec, reusable=not continues)
         if api == "responses":
             validated.vllm_reply = result
-            validated.opening = [] if online.use_harmony else list(map(Message, spec.inputs[:-1]))
+        if api == "responses" and not online.use_harmony:
+            for message in spec.inputs[:-1]:
+                is_found = message["role"] == "tool"
+                (validated.found_tools if is_found else validated.opening).append(Message(message))
         return validated
 
     async def validate_for_tokens(self, body: Any) -> "ValidatedSettings":
@@ -124,6 +127,8 @@ class ValidatedSettings:
         """For Harmony, `spec.inputs` is the request and, for a chat, whether to show its tools."""
         self.opening: list[Message] = []
         """The messages that the settings put before the conversation."""
+        self.found_tools: list[Message] = []
+        """What each `tool_search_output` item becomes. That depends on the other tools."""
         self.weight = 0
         """The bytes that the spec holds, for whoever keeps it."""
         self.tool_count = len(request.tools or ())
@@ -148,7 +153,8 @@ class ValidatedSettings:
 
     def _sampling_for(self, prompt_length: int, needs_reply: bool) -> Any:
         serving, request = self._serving, self._request
-        max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
+        with blaming_the_request():  # Only here does vLLM refuse a Harmony chat for its length.
+            max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
         sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
         # Building the reply is also what checks `extra_args`.
         if self.vllm_reply is None and (needs_reply or sampling.extra_args):

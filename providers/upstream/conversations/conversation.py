@@ -8,6 +8,8 @@ from vllm.renderers import BaseRenderer, ChatParams
 from vllm.renderers.chat_utils import parse_chat_messages, parse_chat_messages_async
 from vllm.renderers.hf import (
     HfRenderer,
+    rebuild_mm_uuids_from_mm_data,
+    replace_vision_chunk_video_placeholder,
     resolve_chat_template_content_format,
     safe_apply_chat_template,
 )
@@ -26,10 +28,18 @@ FOLLOWS = {
 }
 
 _RENDERER_CHOOSES_FORMAT = at_least(0, 35)
-Encoder = Literal["jinja", "harmony", "mistral", "deepseek_v4"]
+Encoder = Literal["jinja", "harmony", "mistral", "deepseek", "piecewise"]
+GIVEN_TURNS = ("jinja", "deepseek")
+"""The encoders that get the turns which `parse_chat_messages` makes, and no media."""
 _OWN_ENCODERS: dict[str, Encoder] = {
     "MistralRenderer": "mistral",
-    "DeepseekV4Renderer": "deepseek_v4",
+    "DeepseekV32Renderer": "deepseek",
+    "DeepseekV4Renderer": "deepseek",
+    "DeepseekV41Renderer": "deepseek",
+    "ErgoRenderer": "piecewise",
+    "InklingRenderer": "piecewise",
+    "KimiK3Renderer": "piecewise",
+    "Qwen4Renderer": "piecewise",
 }
 
 
@@ -56,7 +66,6 @@ def has_two_steps(online: OnlineRenderer) -> bool:
         type(renderer).render_messages is HfRenderer.render_messages
         and not online.use_harmony
         and not renderer.model_config.enable_prompt_embeds
-        and not renderer.use_unified_vision_chunk
     )
 
 
@@ -74,7 +83,7 @@ def encoder_of(online: OnlineRenderer) -> Encoder | None:
 def content_format(renderer: BaseRenderer, params: ChatParams) -> str:
     """Whether the template wants a message's content as a "string" or as "openai" parts."""
     if not isinstance(renderer, HfRenderer):
-        return "openai"  # DeepSeek's.
+        return "string" if type(renderer).__name__ == "DeepseekV32Renderer" else "openai"
     if _RENDERER_CHOOSES_FORMAT:
         return renderer._resolve_content_format(params)
     return resolve_chat_template_content_format(
@@ -104,3 +113,17 @@ async def read_messages(
 def apply_template(renderer: HfRenderer, turns: list[Json], params: ChatParams) -> str:
     options = params.get_apply_chat_template_kwargs()
     return safe_apply_chat_template(renderer.model_config, renderer.tokenizer, turns, **options)
+
+
+def with_vision_chunks(renderer: BaseRenderer, prompt: Json) -> Json:
+    """The end of `render_messages`, on a model that has one modality for images and clips."""
+    media, uuids = prompt.get("multi_modal_data"), prompt.get("multi_modal_uuids")
+    if media is None or uuids is None or not renderer.use_unified_vision_chunk:
+        return prompt
+    prompt["multi_modal_uuids"] = rebuild_mm_uuids_from_mm_data(uuids, media)
+    if type(text := prompt.get("prompt")) in (str, list):
+        mark = getattr(renderer.model_config.hf_config, "video_placeholder", None)
+        whole = "".join(text) if type(text) is list else text
+        if (changed := replace_vision_chunk_video_placeholder(whole, media, mark)) != whole:
+            prompt["prompt"] = changed
+    return prompt

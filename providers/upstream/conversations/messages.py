@@ -18,6 +18,7 @@ from ....core.requests import Json
 from ....core.weigh import weigh
 from ..stock.serving import validator_for
 from ..stock.validators import failing_fast
+from ..version import at_least
 from .plain_messages import as_validated, is_plain
 
 FOLLOWS = {
@@ -30,6 +31,7 @@ FOLLOWS = {
         "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._convert_user_tool_result",
         "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._build_base_request",
         "vllm.entrypoints.anthropic.serving:AnthropicServingMessages._resolve_tools",
+        "vllm.entrypoints.openai.responses.protocol:_hoist_additional_tools_items",
         "vllm.entrypoints.openai.responses.utils:construct_input_messages",
         "vllm.entrypoints.openai.responses.utils:construct_chat_messages_with_tool_call",
         "vllm.entrypoints.openai.responses.utils:_construct_message_from_response_item",
@@ -43,7 +45,8 @@ FOLLOWS = {
 
 # Each of these changes the request's tools.
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
-_TOOL_ITEMS = ("tool_search_call", "tool_search_output", "additional_tools")
+_ADDED_TOOLS, _FOUND_TOOLS = "additional_tools", "tool_search_output"
+_TOOL_ITEMS = ("tool_search_call", _FOUND_TOOLS, _ADDED_TOOLS)
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _PLAIN_BYTES = 400
 _validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator)
@@ -52,7 +55,15 @@ _validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator
 class Message:
     """A validated message or item. The same object comes back with each request that repeats it."""
 
-    __slots__ = ("_lazy_keys", "as_chat", "ends_group", "is_plain", "value", "weight")
+    __slots__ = (
+        "_lazy_keys",
+        "as_chat",
+        "changes_tools",
+        "ends_group",
+        "is_plain",
+        "value",
+        "weight",
+    )
     as_chat: "list[Message]"
     """The chat messages that an Anthropic message becomes."""
 
@@ -61,8 +72,10 @@ class Message:
         self.value, self._lazy_keys = value, []
         self.ends_group = True
         """Whether the next item can be converted without this one."""
+        self.changes_tools = False
+        """Whether it is to be validated with the request's settings."""
         if value is None:  # Nothing is kept but `as_chat`.
-            self.weight = 0
+            self.is_plain, self.weight = True, 0
             return
         self.is_plain = plain or is_plain(value)
         if self.is_plain:
@@ -104,8 +117,13 @@ class ChatSchema:
     def validate(self, items: list[Json]) -> list[Message]:
         return self._chat_messages(items)
 
-    def check_last(self, item: Message) -> None:
-        """Raises `StepAside` if the last item changes the request's settings."""
+    def after_settings(self, items: list[Message], found_tools: list[Message]) -> list[Message]:
+        """The items, once those that change the tools have been validated with the settings.
+
+        `found_tools` is as in `ValidatedSettings`. Raises `StepAside` if the last item changes the
+        settings too.
+        """
+        return items
 
     def system_text(self, given: object, items: list[Message]) -> str:
         """The system prompt, from the value of `system_key` and any system messages."""
@@ -149,8 +167,6 @@ class _AnthropicSchema(ChatSchema):
     def _converted(self, message: AnthropicMessage) -> Message:
         """A message's conversion never depends on another message, so only its result is kept."""
         blocks = () if isinstance(message.content, str) else message.content
-        if any(block.type in _TOOL_CHANGES for block in blocks):
-            raise StepAside("tool_changes")
         if any(block.type == "tool_use" and not block.id for block in blocks):
             raise StepAside("request")  # vLLM would make the call's ID from the clock.
         made: list[Json] = []
@@ -159,6 +175,7 @@ class _AnthropicSchema(ChatSchema):
         item, as_chat = Message(message if is_merged else None), self._chat_messages(made)
         item.as_chat, item.is_plain = as_chat, all(one.is_plain for one in as_chat)
         item.weight += sum(one.weight for one in as_chat)
+        item.changes_tools = any(block.type in _TOOL_CHANGES for block in blocks)
         return item
 
     def system_text(self, given: object, items: list[Message]) -> str:
@@ -177,18 +194,35 @@ class ResponsesSchema(ChatSchema):
         self.converts = not self._harmony  # Harmony reads the items themselves.
 
     def validate(self, items: list[Json]) -> list[Message]:
-        if any(item.get("type") in _TOOL_ITEMS for item in items):
-            raise StepAside("tool_changes")
-        ends = [item.get("type") in _OUTPUTS or _is_clients_message(item) for item in items]
-        validated = validator_for("responses")({"input": items}).input if items else ()
+        kinds = [item.get("type") for item in items]
+        for item, kind in zip(items, kinds, strict=True):
+            if kind in _TOOL_ITEMS and not self._stands_alone(item):
+                raise StepAside("tool_changes")
+        others = [item for item in items if item.get("type") not in (_ADDED_TOOLS, _FOUND_TOOLS)]
+        ends = [item.get("type") in _OUTPUTS or _is_clients_message(item) for item in others]
+        validated = validator_for("responses")({"input": others}).input if others else ()
         messages = list(map(Message, validated))
         for message, ends_group in zip(messages, ends, strict=True):
             message.ends_group = ends_group  # An assistant's neighbouring items merge.
+        for index, kind in enumerate(kinds):
+            if kind in (_ADDED_TOOLS, _FOUND_TOOLS):
+                messages.insert(index, only_its_kind := Message(kind))
+                only_its_kind.changes_tools = True
         return messages
 
-    def check_last(self, item: Message) -> None:
-        if responses.should_continue_final_message([item.value]):
+    def _stands_alone(self, tool_item: Json) -> bool:
+        """vLLM pairs a search that has no `call_id` with another item."""
+        is_added = tool_item["type"] == _ADDED_TOOLS
+        return at_least(0, 35) and (is_added or (self.converts and bool(tool_item.get("call_id"))))
+
+    def after_settings(self, items: list[Message], found_tools: list[Message]) -> list[Message]:
+        if any(map(attrgetter("changes_tools"), items)):
+            found = iter(found_tools)
+            items = [one for one in items if not one.changes_tools or one.value == _FOUND_TOOLS]
+            items = [next(found) if one.changes_tools else one for one in items]
+        if not items or responses.should_continue_final_message([items[-1].value]):
             raise StepAside("request")
+        return items
 
     def groups(self, items: list[Message]) -> list[tuple[Message, ...]]:
         """Runs of items that can be converted without their neighbours."""

@@ -1,23 +1,83 @@
-"""Whether a model's text goes through the `tokenizers` library and nothing else."""
+"""Whether a model's tokenizer and its renderer treat a text as transformers and vLLM do."""
 
+import re
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import TokenizersBackend
+from transformers import PythonBackend, TokenizersBackend
 from vllm.renderers import BaseRenderer, hf
+from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
 from ....core.fast_paths import StepAside
+from ....core.requests import Json
+from ..copies import shallow_copy
+from ..followed.known_code import require_known
 from ..version import at_least
 
+FOLLOWS = {
+    "tokenizer/python": [
+        "transformers.tokenization_python:Trie",
+        "transformers.tokenization_python:PythonBackend.tokenize",
+        "transformers.tokenization_python:PythonBackend._encode_plus",
+        "transformers.tokenization_python:PythonBackend.prepare_for_model",
+    ],
+}
 
-def require_plain_tokenizer(tokenizer: Any) -> None:
-    """Raises `StepAside` if the tokenizer's JSON definition does not decide the tokens alone."""
-    if not isinstance(tokenizer, TokenizersBackend):
-        raise StepAside(f"fastokens has no counterpart of {type(tokenizer).__name__}")
+_SEE_A_WHOLE_TEXT: dict[type, set[str]] = {
+    TokenizersBackend: {"__call__", "_encode_plus"},
+    PythonBackend: {"__call__", "_encode_plus", "tokenize", "prepare_for_tokenization"}
+    | {"prepare_for_model", "truncate_sequences"},
+}
+_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+
+
+def require_cutting_at_added_tokens(tokenizer: Any) -> None:
+    """Raises `StepAside` unless the model's own code sees only the text between added tokens."""
     kinds = type(tokenizer).__mro__
-    for kind in kinds[: kinds.index(TokenizersBackend)]:
-        only_wraps = kind.__module__ == "vllm.tokenizers.hf"
-        if not only_wraps and vars(kind).keys() & {"__call__", "_encode_plus"}:
-            raise StepAside("the model has tokenizing code of its own")
+    if (base := next((one for one in kinds if one in _SEE_A_WHOLE_TEXT), None)) is None:
+        raise StepAside(f"{type(tokenizer).__name__} does not cut a text at added tokens")
+    for kind in kinds[: kinds.index(base)]:
+        if not only_wraps(kind) and vars(kind).keys() & _SEE_A_WHOLE_TEXT[base]:
+            raise StepAside("the model's tokenizer has code of its own for a whole text")
+    if base is PythonBackend:
+        require_known("tokenizer/python")
+        if any(token.single_word for token in tokenizer.added_tokens_decoder.values()):
+            raise StepAside("an added token of the model's tokenizer may join its neighbours")
+
+
+def with_quick_split(tokenizer: Any) -> Any:
+    """A copy of a Python tokenizer that finds added tokens with a pattern. None if there is none.
+
+    transformers walks a trie for each character, which takes a third of such a tokenizer's time.
+    The two agree unless one token contains another.
+    """
+    tokens = tokenizer.tokens_trie._tokens if isinstance(tokenizer, PythonBackend) else ()
+    all_of_them = "\0".join(tokens)
+    if not tokens or any(all_of_them.count(token) > 1 for token in tokens):
+        return None
+    split, twin = re.compile(f"({'|'.join(map(re.escape, tokens))})").split, shallow_copy(tokenizer)
+    twin.tokens_trie = SimpleNamespace(split=lambda text: list(filter(None, split(text))))
+    return twin
+
+
+def only_wraps(kind: type) -> bool:
+    """Whether it is one of the classes with which vLLM adds caches and a pool to a tokenizer."""
+    return kind.__module__ == "vllm.tokenizers.hf"
+
+
+def without_pool(kind: type) -> type:
+    """vLLM's pool hands each call to another tokenizer, which a changed copy must not do."""
+    return kind.__bases__[0] if issubclass(kind, ThreadSafeHFTokenizerMixin) else kind
+
+
+def added_tokens_of(tokenizer: Any) -> tuple[list[Json], bool]:
+    """Those that it takes out of a text, as in a `tokenizer.json`, and whether it normalizes."""
+    tokens = [] if tokenizer.split_special_tokens else tokenizer.added_tokens_decoder.values()
+    added = [{key: getattr(one, key) for key in ("content", *_FLAGS)} for one in tokens]
+    if isinstance(tokenizer, PythonBackend):
+        return [one | {"normalized": False} for one in added], False
+    normalizer = str(tokenizer.backend_tokenizer.normalizer)
+    return added, normalizer not in ("None", "Sequence(normalizers=[])")
 
 
 def tokenizes_plainly(renderer: BaseRenderer) -> bool:

@@ -11,16 +11,15 @@ def as_chat(
     schema: ChatSchema, items: list[Message], system: object, cached: CachedConversation
 ) -> list[Message]:
     """`system` is the body's system prompt, if its API has a field for it."""
-    memo = Memo(cached, as_chat)
-    if isinstance(schema, ResponsesSchema) and schema.converts:
-        groups = memo.each(schema.groups(items), lambda group: _weighed(schema.convert(group)))
-    elif schema.system_key:
-        groups = [item.as_chat for item in items]
-        if text := schema.system_text(system, items):
-            groups.insert(0, memo.one(text, lambda one: _weighed(schema.system_message(one))))
-    else:
+    if not (schema.system_key or (isinstance(schema, ResponsesSchema) and schema.converts)):
         return items
-    memo.keep()
+    with Memo(cached, as_chat) as memo:
+        if isinstance(schema, ResponsesSchema):
+            groups = memo.each(schema.groups(items), lambda group: _weighed(schema.convert(group)))
+        else:
+            groups = [item.as_chat for item in items]
+            if text := schema.system_text(system, items):
+                groups.insert(0, memo.one(text, lambda one: _weighed(schema.system_message(one))))
     return list(chain.from_iterable(groups))
 
 

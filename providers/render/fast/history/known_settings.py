@@ -1,11 +1,15 @@
-"""Remembers what vLLM makes of a request's settings, by the bytes of all but its messages."""
+"""Remembers what vLLM makes of a request's settings, by the bytes of all but its messages.
+
+A message that adds or removes tools counts as a setting.
+"""
 
 from collections.abc import Callable, Hashable
 
 from cachetools import LRUCache
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from .....core.json_text import read_object
+from .....core.fast_paths import StepAside
+from .....core.json_text import read_object, text_size
 from .....core.limits import check_counts
 from .....core.requests import Json, Payload, RenderRequest
 from .....core.settings import RenderSettings
@@ -15,11 +19,11 @@ from ....upstream.calls.validated_settings import (
     ValidatedSettings,
     with_placeholder_conversation,
 )
-from ....upstream.conversations.messages import Message
 from ....upstream.stock.endless import without_context_limit
 from ...parsed import Parsed
 from ...run import Run
 from ...typed import TypedChat
+from .known_items import Item
 from .split import Split
 
 _ENTRY_BYTES = 16_000  # vLLM's request model has a hundred fields, and its reply is kept too.
@@ -45,18 +49,24 @@ class KnownSettings:
         self,
         request: RenderRequest,
         split: Split,
-        last_message: Message,
+        items: list[Item],
         validate: Callable[[Json], Parsed],
         run: Run,
     ) -> tuple[ValidatedSettings, Payload]:
         is_count = run.count_limit is not None
         call = request.api, request.only_tokens, is_count, request.model, request.payload
-        key = call, isinstance(request.body, bytes), split.settings, split.tools
+        changes = [item for item in items if item.message.changes_tools]
+        if any(item.inline_files for item in changes):
+            raise StepAside("tool_changes")  # Its text no longer has the files.
+        texts = [item.text for item in changes]
+        key = call, isinstance(request.body, bytes), split.settings, split.tools, *texts
         entry = self._known.get(key)
         run.report.caches.append(("settings", 1, 0) if entry else ("settings", 0, 1))
         if entry:
             return entry[:2]
-        body = with_placeholder_conversation(request.api, self._read(request, split))
+        changed = self._read_tool_changes(texts) if texts else []
+        body = with_placeholder_conversation(request.api, self._read(request, split), changed)
+        tools_weight = weigh(body.get("tools"), changed)
         parsed, validator = (
             validate(body),
             self._validator_of_counts if is_count else self._validator,
@@ -64,15 +74,20 @@ class KnownSettings:
         if request.only_tokens:
             validated = await validator.validate_for_tokens(parsed.body)
         else:
-            validated = await validator.validate(request.api, parsed.body, last_message)
-        tools_weight = weigh(body["tools"]) if body.get("tools") else 0
+            validated = await validator.validate(request.api, parsed.body, items[-1].message)
         settings_weight = _MOST_GROWTH_WHEN_PARSED * len(split.settings)
         validated.weight = tools_weight + settings_weight
-        size = self._entry_bytes + len(split.tools)
+        size = self._entry_bytes + len(split.tools) + sum(map(len, texts))
         size += _COPIES_OF_TOOLS * tools_weight + settings_weight
         if validated.reusable and size <= self._known.maxsize:
             self._known[key] = validated, parsed.payload, size
         return validated, parsed.payload
+
+    def _read_tool_changes(self, texts: list[bytes]) -> list[Json]:
+        changes = read_object(b'{"input":[%s]}' % b",".join(texts), "body", self._limits)["input"]
+        if text_size(changes) is None:  # vLLM refuses a reply that repeats half a surrogate pair.
+            raise StepAside("request")
+        return changes
 
     def _read(self, request: RenderRequest, split: Split) -> Json:
         if isinstance(request.body, TypedChat):

@@ -1,6 +1,7 @@
 """Reads a request as known messages, new messages and settings. Only what is new is validated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 
@@ -16,6 +17,7 @@ from .....core.limits import arguments_in, check_arguments, check_part_count, pa
 from .....core.requests import Api, Json, RenderRequest
 from .....core.settings import RenderSettings
 from ....media.urls import needs_fetching, tokenizer_reads_urls
+from ....upstream.conversations.conversation import GIVEN_TURNS, encoder_of
 from ....upstream.conversations.messages import message_schemas
 from ...memory.conversation_cache import ConversationCache
 from ...parsed import Parsed
@@ -40,7 +42,8 @@ class HistoryReader:
         self._limits, self._schemas = settings.limits, message_schemas(stock)
         renderer = stock.online_renderer.renderer
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
-        takes_images = bool(renderer.mm_processor) and not self._tokenizer_reads_urls
+        # Any other encoder may read an image's URL itself.
+        takes_images = renderer.mm_processor and encoder_of(stock.online_renderer) in GIVEN_TURNS
         self._images = InlineImages() if takes_images else None
         self._items = KnownItems(cache)
         self.known_settings = KnownSettings(stock, settings)
@@ -48,33 +51,29 @@ class HistoryReader:
     async def read(self, request: RenderRequest, validate: Validate, run: Run) -> Parsed:
         """Takes any request but a completion. Raises `StepAside` if it must be read whole."""
         schema = self._schemas[request.message_schema]
-        try:
+        with _leaving_errors_to_vllm():
             match, body = self._match(request)
             items = self._all_items(match, request, body, run)
-            schema.check_last(items[-1].message)
             system_json = b'{"system":%s}' % (match.split.system or b"null")
-            system = read_object(system_json, "body", self._limits)
-            with (cached := self._items.remember(match, items)):
-                given = list(map(attrgetter("message"), items))
-                messages = as_chat(schema, given, system["system"], cached)
-        except (RequestError, ValidationError, VLLMClientError) as error:
-            if _is_about_the_message_count(error):
-                raise
-            raise StepAside("invalid") from None  # The error numbers only the new messages.
+            system = read_object(system_json, "body", self._limits)["system"]
         may_wait = any(map(attrgetter("may_wait"), items))
         for item in filter(attrgetter("attachments"), items):
             request.attachments.update(item.attachments)
-        with cached:
-            if not messages:
-                raise StepAside("invalid")
+        with (cached := self._items.remember(match, items)):
             if self._tokenizer_reads_urls and (may_wait or request.attachments):
                 raise StepAside("download")
             validated, payload = await self.known_settings.of(
-                request, match.split, messages[-1], partial(validate, request), run
+                request, match.split, items, partial(validate, request), run
             )
+            cached.keep(self, None, validated.weight)  # Later stages' states refer to the settings.
             parts = sum(map(attrgetter("parts"), items))
             check_part_count(parts + validated.tool_count, self._limits)
-        cached.keep(self, None, validated.weight)  # Later stages' states refer to the settings.
+            given = list(map(attrgetter("message"), items))
+            given = schema.after_settings(given, validated.found_tools)
+            with _leaving_errors_to_vllm():
+                messages = as_chat(schema, given, system, cached)
+            if not messages:
+                raise StepAside("invalid")
         messages = validated.opening + messages
         return Parsed(validated.request_model, payload, may_wait, None, messages, validated, cached)
 
@@ -142,7 +141,13 @@ class HistoryReader:
         return values["messages"]
 
 
-def _is_about_the_message_count(error: Exception) -> bool:
-    if not isinstance(error, RequestError):
-        return False
-    return (error.reason, error.field) == (Reason.LIMIT_EXCEEDED, "messages")
+@contextmanager
+def _leaving_errors_to_vllm() -> Iterator[None]:
+    """An error from here would number only the new messages."""
+    try:
+        yield
+    except (RequestError, ValidationError, VLLMClientError) as error:
+        cause = isinstance(error, RequestError) and (error.reason, error.field)
+        if cause == (Reason.LIMIT_EXCEEDED, "messages"):
+            raise
+        raise StepAside("invalid") from None

@@ -65,12 +65,12 @@ class HarmonyTemplate:
             made = list(map(encode_one, calls.convert(spec, *key)))
             return made, sum(len(one.ids) + _PART_BYTES for one in made)
 
-        # The preamble holds the date and the tools. Other settings may give the same one.
-        text, preamble, _request = memo.one((id(request), date.today(), *first), build_preamble)
-        opening = memo.one(text, encode_preamble)
-        keys = list(zip(rest, calls.calls_answered(spec, rest), strict=True))
-        parts = [part for made in memo.each(keys, encode) for part in made]
-        memo.keep()
+        with memo:
+            # The preamble holds the date and the tools. Other settings may give the same one.
+            text, preamble, _request = memo.one((id(request), date.today(), *first), build_preamble)
+            opening = memo.one(text, encode_preamble)
+            keys = list(zip(rest, calls.calls_answered(spec, rest), strict=True))
+            parts = [part for made in memo.each(keys, encode) for part in made]
         run.report.caches.append(("template", *memo.hits_and_misses()))
         # Reasoning is dropped once a final answer has followed it.
         final = max([-1, *[at for at, part in enumerate(parts) if part.is_final_answer]])

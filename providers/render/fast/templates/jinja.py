@@ -38,22 +38,23 @@ class JinjaTemplate:
         self, spec: PromptSpec, conversation: Conversation | None, parsed: Parsed, run: Run
     ) -> Json:
         assert conversation
-        call = self._calls.prepare(conversation.turns, spec.chat_params)
+        last: _LastRender | None = parsed.cached.recall(self)
+        call = self._calls.prepare(
+            conversation.turns, spec.chat_params, last.call if last else None
+        )
         if (template := self._templates.get(call.source)) is None:
             raise StepAside("request")  # A request's own template stays in the plain sandbox.
         if not parsed.messages:  # Then the cache has not been charged for the turns and tools.
-            pieces, _ = template.render(
+            pieces, _, _ = template.render(
                 call.variables | {"messages": as_template_sees(call.turns)}, {}
             )
             return conversation.as_prompt("".join(pieces))
-        last: _LastRender | None = parsed.cached.recall(self)
         seen, loops = [], {}
         if last and last.call.source == call.source:
             seen, loops = last.seen[: same_items(call.turns, last.call.turns)], last.loops
         seen += as_template_sees(call.turns[len(seen) :])
-        pieces, loops = template.render(call.variables | {"messages": seen}, loops)
-        skipped = sum([loop.skipped for loop in loops.values()])
-        run.report.caches.append(("template", skipped, max(len(pieces) - skipped, 0)))
-        weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen)
+        pieces, loops, passes = template.render(call.variables | {"messages": seen}, loops)
+        run.report.caches.append(("template", *passes))
+        weight = weight_of(pieces, loops) + _TURN_BYTES * len(seen) + call.weight
         parsed.cached.keep(self, _LastRender(call, seen, loops), weight)
         return conversation.as_prompt(pieces)

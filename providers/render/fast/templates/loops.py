@@ -5,7 +5,7 @@ sandbox lets nothing else change. So `Passes` must know only which variables a l
 how far it has looked into each list of messages.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,8 @@ class Loop:
     variables: tuple[str, ...]
     """All that its body, or a macro that it calls, may read or change."""
     has_break: bool
+    bounds: frozenset[str]
+    """Those that it only compares numbers with, such as "ns.last_query_index"."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +47,15 @@ def rewrite(template: nodes.Template) -> Plan:
     for node in _outermost_loops(template.body):
         if _replace_loop_values(node):
             number = nodes.Const(len(loops))
-            loops.append(Loop(_variables(node, macros), node.find(nodes.Break) is not None))
+            variables, scope = _variables(node, macros)
+            loops.append(Loop(variables, _breaks(node.body), _bounds(scope)))
             node.iter = _ask("run", number, nodes.ContextReference(), node.iter)
     indexed = frozenset(
         node.node.name
         for node in template.find_all(nodes.Getitem)
         if isinstance(node.node, nodes.Name) and _may_be_an_index(node.arg)
     ) - {"loop"}
-    _WatchUses(indexed).visit(template)
+    _WatchUses(indexed, {bound for loop in loops for bound in loop.bounds}).visit(template)
     template.set_lineno(1)
     return Plan(loops, indexed)
 
@@ -65,16 +68,62 @@ def _outermost_loops(body: list[Any]) -> Iterator[nodes.For]:
             yield node
 
 
-def _variables(loop: nodes.For, macros: dict[str, nodes.Macro]) -> tuple[str, ...]:
+def _breaks(body: Iterable[nodes.Node]) -> bool:
+    """Whether it has a `break` that does not belong to an inner loop."""
+    return any(
+        isinstance(node, nodes.Break)
+        or _breaks(node.else_ if isinstance(node, nodes.For) else node.iter_child_nodes())
+        for node in body
+    )
+
+
+def _variables(
+    loop: nodes.For, macros: dict[str, nodes.Macro]
+) -> tuple[tuple[str, ...], list[nodes.Node]]:
+    """Also gives all the code that a pass may run."""
     names: set[str] = set()
-    pending: list[nodes.Node] = list(loop.body)
-    for node in pending:
+    scope: list[nodes.Node] = list(loop.body)
+    for node in scope:
         for use in node.find_all((nodes.Name, nodes.NSRef)):
             name = use.name  # type: ignore[attr-defined]
             if name not in names and name in macros:
-                pending.append(macros[name])
+                scope.append(macros[name])
             names.add(name)
-    return tuple(sorted(names - {"loop"}))
+    return tuple(sorted(names - {"loop"})), [nodes.Assign(loop.target, nodes.Const(0)), *scope]
+
+
+def _bounds(scope: list[nodes.Node]) -> frozenset[str]:
+    """The variables, and values of namespaces, that stand only on the right of comparisons."""
+    compared: set[str] = set()
+    used_otherwise: set[str] = set()
+    pending = list(scope)
+    for node in pending:
+        if isinstance(node, nodes.Compare) and (bound := _bound_of(node)):
+            compared.add(bound)
+            pending.append(node.expr)
+        elif isinstance(node, nodes.NSRef):
+            used_otherwise.add(f"{node.name}.{node.attr}")
+        elif path := _path_of(node):
+            used_otherwise.add(path)
+        else:
+            pending += node.iter_child_nodes()
+    owners = {path.partition(".")[0] for path in used_otherwise | compared if "." in path}
+    return frozenset(
+        path
+        for path in compared - used_otherwise - owners
+        if path.partition(".")[0] not in used_otherwise | compared - {path}
+    )
+
+
+def _bound_of(comparison: nodes.Compare) -> str | None:
+    is_simple = len(comparison.ops) == 1 and comparison.ops[0].op in _ORDERS
+    return _path_of(comparison.ops[0].expr) if is_simple else None
+
+
+def _path_of(node: nodes.Node) -> str | None:
+    if isinstance(node, nodes.Getattr) and isinstance(node.node, nodes.Name):
+        return f"{node.node.name}.{node.attr}"
+    return node.name if isinstance(node, nodes.Name) else None
 
 
 def _replace_loop_values(loop: nodes.For) -> bool:
@@ -107,8 +156,24 @@ class _ReplaceLoopValues(NodeTransformer):
 
 
 class _WatchUses(NodeTransformer):
-    def __init__(self, indexed: frozenset[str]) -> None:
-        self._indexed = indexed
+    def __init__(self, indexed: frozenset[str], bounds: set[str]) -> None:
+        self._indexed, self._bounds = indexed, bounds
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        """`range(start, messages|length)` needs the list only as far as the loop gets."""
+        match node.iter:
+            case nodes.Call(
+                node=nodes.Name(name="range") as function,
+                args=[start, nodes.Filter(node=items) as end],
+                kwargs=[],
+                dyn_args=None,
+                dyn_kwargs=None,
+            ) if _is_length(end) and items and self._is_watched(items):
+                node.iter = nodes.Const(None)
+                self.generic_visit(node)
+                node.iter = _ask("indexes_to_the_end", function, self.visit(start), items)
+                return node
+        return self.generic_visit(node)
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         if self._is_watched(node.node) and not isinstance(node.arg, nodes.Slice):
@@ -116,7 +181,11 @@ class _WatchUses(NodeTransformer):
         return self.generic_visit(node)
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
-        """`index + 1 < messages|length` needs only that the list goes on a little."""
+        if (bound := _bound_of(node)) in self._bounds:
+            number, value = self.visit(node.expr), self.visit(node.ops[0].expr)
+            order = nodes.Const(node.ops[0].op)
+            return _ask("compare_to_bound", number, order, value, nodes.Const(bound))
+        # `index + 1 < messages|length` needs only that the list goes on a little.
         if len(node.ops) == 1 and node.ops[0].op in _ORDERS:
             right = node.ops[0].expr
             less = 0

@@ -43,13 +43,13 @@ class MistralTemplate:
         last = parsed.messages[-1]
         role = last.value.get("role") if type(last.value) is dict else None
         key = "request", id(params), role if role in ("user", "tool") else last
-        request, _params = memo.one(key, build_request)
         texts = PromptEncoder(
             calls.tokenize, context_of(spec.tokenize_params), run.media, run.count_limit
         )
         steps = _RememberedSteps(texts, memo, params.chat_template_kwargs.get("tools"))
-        ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
-        memo.keep()
+        with memo:
+            request, _params = memo.one(key, build_request)
+            ids = steps.expand(calls.encode(request, memo.each(parsed.messages, convert), steps))
         run.report.caches.append(("template", *memo.hits_and_misses()))
         return {"prompt_token_ids": PackedIds(ids)}
 

@@ -2,17 +2,21 @@
 
 After each of a loop's last passes it takes a checkpoint: the namespaces, and how far the loop has
 looked into each list. A later render starts from a checkpoint if its variables were the same at
-the loop's beginning, and its lists are the same that far. `loops.py` prepares the template.
+the loop's beginning, and its lists are the same that far. A bound, which is a number that the loop
+only compares with, may differ if all comparisons so far come out the same. In many templates the
+index of the last question is one. `loops.py` prepares the template.
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from math import inf
 from sys import maxsize
 from typing import Any
 
 import msgspec
 from jinja2 import Environment, Undefined
 from jinja2.runtime import Context, Macro
+from jinja2.sandbox import MAX_RANGE
 from jinja2.utils import Namespace
 
 from .....core.fast_paths import StepAside
@@ -22,7 +26,9 @@ from ...memory.compare import same, same_items
 from ...memory.plain_data import exact_bytes
 from .loops import Loop, Plan
 
-_CHECKPOINTS = 6
+_CHECKPOINTS = 8
+_LAST_PASSES = 16
+"""A checkpoint is taken after each of these, and before the pass that a bound points at."""
 _WHOLE = maxsize
 """The reach of a pass that has seen where a list ends."""
 _PURE_GLOBALS = frozenset({"range", "dict", "namespace", "raise_exception", "cycler", "joiner"})
@@ -35,12 +41,15 @@ _ORDERS = {
     "gt": operator.gt,
     "gteq": operator.ge,
 }
+_Span = tuple[float, float]
 
 
 class _Checkpoint(msgspec.Struct):
     passes: int
     reaches: list[int]
     """For each of the loop's lists, how many of its first items the passes depend on."""
+    spans: dict[str, _Span]
+    """For each of the loop's bounds, the values with which the passes would be the same."""
     namespaces: list[Json]
     weight: int
 
@@ -53,8 +62,8 @@ class LoopRun(msgspec.Struct):
     pieces: list[str]
     """The text of each pass."""
     checkpoints: list[_Checkpoint]
-    skipped: int = 0
-    """How many of its passes were taken from the last render."""
+    bounds: dict[str, int]
+    """By their names in `Loop.bounds`. They are not among the `values`."""
 
 
 class Passes:
@@ -68,7 +77,8 @@ class Passes:
         self._pieces: list[str] = []
         self._items: list[Any] = []
         self._reaches: dict[int, int] = {}
-        self.index0 = 0
+        self._spans: dict[str, _Span] = {}
+        self.index0 = self.skipped = self.ran = 0
 
     def pieces(self) -> list[str]:
         """The whole text, with a piece for each pass and for what lies between loops."""
@@ -83,15 +93,19 @@ class Passes:
         self._end_piece()
         run, namespaces = self._begin(loop, context, items)
         self._reaches = dict.fromkeys(map(id, run.lists), 0)
+        self._spans = dict.fromkeys(run.bounds, (-inf, inf))
         if namespaces is not None:
             self.runs[number] = run
             if last := self._last.get(number):
                 self._resume(run, last, namespaces)
-        first_checkpoint = len(items) - _CHECKPOINTS
+        self.skipped += len(run.pieces)
+        first_checkpoint, at_bounds = len(items) - _LAST_PASSES, set(run.bounds.values())
         for self.index0 in range(len(run.pieces), len(items)):
+            self.ran += 1
             yield items[self.index0]
             run.pieces.append(self._end_piece())
-            if self.index0 >= first_checkpoint and namespaces is not None:
+            is_wanted = self.index0 >= first_checkpoint or self.index0 + 1 in at_bounds
+            if is_wanted and namespaces is not None:
                 self._take_checkpoint(run, namespaces)
 
     def item(self, owner: Any, key: Any) -> Any:
@@ -108,6 +122,32 @@ class Passes:
         if id(items) in self._reaches:
             self._reach(items, number + less + 1 if type(number) is int else _WHOLE)
         return _ORDERS[order](number, len(items) - less)
+
+    def compare_to_bound(self, number: Any, order: str, value: Any, bound: str) -> Any:
+        if span := self._spans.get(bound):
+            low, high = span
+            if not type(number) is type(value) is int or number == value:
+                self._spans[bound] = value, value
+            elif number < value:
+                self._spans[bound] = max(low, number + 1), high
+            else:
+                self._spans[bound] = low, min(high, number - 1)
+        return _ORDERS[order](number, value)
+
+    def indexes_to_the_end(self, function: Any, start: Any, items: Any) -> Iterable[int]:
+        if not self._is_pure("range", function):
+            raise StepAside("request")
+        indexes = function(start, len(items))
+        if id(items) not in self._reaches or start < 0:
+            self.whole(items)
+            return indexes
+        return self._while_reaching(indexes, items)
+
+    def _while_reaching(self, indexes: range, items: list[Any]) -> Iterator[int]:
+        for index in indexes:
+            self._reach(items, index + 1)
+            yield index
+        self.whole(items)
 
     @property
     def index(self) -> int:
@@ -154,70 +194,89 @@ class Passes:
 
     def _begin(
         self, loop: Loop, context: Context, items: list[Any]
-    ) -> tuple[LoopRun, list[Json] | None]:
+    ) -> tuple[LoopRun, dict[str, Json] | None]:
         """Also gives the loop's namespaces, or None if it reads more than can be compared."""
-        run = LoopRun([], [items], [], [])
-        namespaces: list[Json] = []
+        run = LoopRun([], [items], [], [], {})
+        namespaces: dict[str, Json] = {}
         for name in loop.variables:
             value = context.resolve_or_missing(name)
             kind = type(value)
             if kind is list and name in self._plan.indexed:
                 run.lists.append(value)
                 value = list
+            elif kind is int and name in loop.bounds:
+                run.bounds[name], value = value, int
             elif issubclass(kind, Namespace):
                 held = namespace_values(value)
-                if any(held is other for other in namespaces):
+                if any(held is other for other in namespaces.values()):
                     return run, None
-                namespaces.append(held)
-                run.values.extend((Namespace, list(held), *held.values()))
+                namespaces[name] = held
+                run.values.extend((Namespace, list(held)))
+                for key, one in held.items():
+                    if type(one) is int and (path := f"{name}.{key}") in loop.bounds:
+                        run.bounds[path], one = one, int
+                    run.values.append(one)
                 continue
             elif kind is Macro and value.name == name:
                 value = Macro
             elif kind is not Undefined and callable(value) and not self._is_pure(name, value):
                 return run, None  # Such as the clock.
             run.values.append(value)
-        if any(map(callable, (v for held in namespaces for v in held.values() if _is_big(v)))):
+        if any(map(callable, _big_values(namespaces))):
             return run, None
         return run, namespaces
 
     def _is_pure(self, name: str, function: object) -> bool:
         return name in _PURE_GLOBALS and function is self._environment.globals[name]
 
-    def _resume(self, run: LoopRun, last: LoopRun, namespaces: list[Json]) -> None:
+    def _resume(self, run: LoopRun, last: LoopRun, namespaces: dict[str, Json]) -> None:
         if len(run.values) != len(last.values) or not all(map(_alike, run.values, last.values)):
+            return
+        if max(map(len, run.lists)) > MAX_RANGE:  # A pass that was skipped might now be refused.
             return
         shared = list(map(_reach_allowed, run.lists, last.lists))
         run.checkpoints.extend(
-            one for one in last.checkpoints if all(map(operator.le, one.reaches, shared))
+            one
+            for one in last.checkpoints
+            if all(map(operator.le, one.reaches, shared))
+            and all(low <= run.bounds[name] <= high for name, (low, high) in one.spans.items())
         )
         if not run.checkpoints:
             return
         checkpoint = run.checkpoints[-1]
-        for held, saved in zip(namespaces, checkpoint.namespaces, strict=True):
+        self._spans = checkpoint.spans.copy()
+        for (name, held), saved in zip(namespaces.items(), checkpoint.namespaces, strict=True):
+            bounds = {key: held[key] for key in held if f"{name}.{key}" in run.bounds}
             held.clear()
-            held.update(saved)
+            held.update(saved | bounds)
         for items, reach in zip(run.lists, checkpoint.reaches, strict=True):
             self._reach(items, reach)
         run.pieces.extend(last.pieces[: checkpoint.passes])
-        run.skipped = checkpoint.passes
         self._pieces += run.pieces
 
-    def _take_checkpoint(self, run: LoopRun, namespaces: list[Json]) -> None:
-        weight = 400
-        for value in (value for held in namespaces for value in held.values() if _is_big(value)):
+    def _take_checkpoint(self, run: LoopRun, namespaces: dict[str, Json]) -> None:
+        reaches = [self._reaches[id(items)] for items in run.lists]
+        reaches[0] = max(reaches[0], len(run.pieces))
+        if _WHOLE in reaches and len(run.pieces) < len(self._items):
+            return  # It would serve only the very same lists, and the last pass's does that.
+        weight = 500
+        for value in _big_values(namespaces):
             # What is not plain data, such as another namespace, might change later.
             if (data := exact_bytes(value)) is None:
                 return
             weight += len(data)
-        reaches = [self._reaches[id(items)] for items in run.lists]
-        reaches[0] = max(reaches[0], len(run.pieces))
-        saved = [held.copy() for held in namespaces]
-        run.checkpoints.append(_Checkpoint(len(run.pieces), reaches, saved, weight))
-        del run.checkpoints[:-_CHECKPOINTS]
+        saved = [held.copy() for held in namespaces.values()]
+        run.checkpoints.append(
+            _Checkpoint(len(run.pieces), reaches, self._spans.copy(), saved, weight)
+        )
+        if len(run.checkpoints) > _CHECKPOINTS:
+            kept = run.bounds.values()
+            spare = (at for at, one in enumerate(run.checkpoints) if one.passes not in kept)
+            del run.checkpoints[next(spare, 0)]
 
 
-def _is_big(value: object) -> bool:
-    return type(value) not in _SMALL
+def _big_values(namespaces: dict[str, Json]) -> list[Any]:
+    return [one for held in namespaces.values() for one in held.values() if type(one) not in _SMALL]
 
 
 def _alike(one: object, other: object) -> bool:

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from ....core.results import Report
-from ..memory.compare import equal_items
-from ..memory.conversation_cache import CachedConversation
+from .....core.results import Report
+from ...memory.compare import equal_items
+from ...memory.conversation_cache import CachedConversation
 from .cuts import Cuts
 
 _SEGMENT_BYTES = 250
@@ -37,6 +37,7 @@ class _Tokenized(msgspec.Struct):
     pieces: list[str]
     starts: list[Place]
     segments: list[_Segment]
+    """One for each start, or one fewer if the text was not tokenized to its end."""
 
 
 class Segments:
@@ -56,7 +57,7 @@ class Segments:
 
         `pieces` join into the text. `extra_weight` is any memory of theirs that is not yet charged.
         """
-        last: _Tokenized = cached.recall(self) or _Tokenized([], [(0, 0)], [])
+        last: _Tokenized = cached.recall(Segments) or _Tokenized([], [(0, 0)], [])
         shared = equal_items(pieces, last.pieces)
         kept = max(bisect_left(last.starts, (shared, 0)) - 1, 0)
         starts, segments = last.starts[: kept + 1], last.segments[:kept]
@@ -66,17 +67,18 @@ class Segments:
         earlier = zip(_texts(last.pieces, last.starts[kept:]), last.segments[kept:], strict=False)
         moved = dict(earlier)
         misses = 0
-        for text in _texts(pieces, starts[kept:]):
-            if (segment := moved.get(text) if moved else None) is None:
-                segment = _tokenized(text, encode)
-                misses += 1
-                most_bytes -= len(segment.ids)
-            segments.append(segment)
-            if most_bytes < 0:
-                break
-        else:
-            weight = extra_weight + sum(map(_weight_of, segments))
-            cached.keep(self, _Tokenized(pieces, starts, segments), weight)
+        try:
+            for text in _texts(pieces, starts[kept:]):
+                if (segment := moved.get(text) if moved else None) is None:
+                    segment = _tokenized(text, encode)
+                    misses += 1
+                    most_bytes -= len(segment.ids)
+                segments.append(segment)
+                if most_bytes < 0:
+                    break
+        finally:  # A conversation that is refused for its length comes again.
+            state = _Tokenized(pieces, starts[: len(segments) + 1], segments)
+            cached.keep(Segments, state, extra_weight + sum(map(_weight_of, segments)))
         report.caches.append(("segments", len(segments) - misses, misses))
         return list(map(_ids_of, segments))
 

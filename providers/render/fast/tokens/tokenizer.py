@@ -1,19 +1,22 @@
 """The `tokenizer` fast path inside `inline`, where it also resumes a conversation's last text."""
 
+from functools import partial
 from math import inf
 from sys import getsizeof
 
 from vllm.renderers import BaseRenderer, TokenizeParams
 
-from ....core.fast_paths import StepAside
-from ....core.packed_ids import PackedIds, pack
-from ....core.requests import Json
-from ...upstream.encoders.tokenizers import truncation_keeps_special_tokens
-from ..long_text import PromptEncoder, context_of, past_the_context
-from ..memory.conversation_cache import CachedConversation
-from ..run import Run
-from .native_tokenizer import NativeTokenizer
+from .....core.errors import RequestError
+from .....core.fast_paths import StepAside
+from .....core.packed_ids import PackedIds, pack
+from .....core.requests import Json
+from ....upstream.encoders.tokenizers import truncation_keeps_special_tokens, with_quick_split
+from ...long_text import Encode, PromptEncoder, context_of, past_the_context
+from ...memory.conversation_cache import CachedConversation
+from ...run import Run
+from ...slow_tokenizer import tokenizing_with
 from .segments import Segments
+from .text_tokenizer import TextTokenizer
 
 FOLLOWS = {
     "inline": [
@@ -26,14 +29,16 @@ FOLLOWS = {
 }
 
 _PIECE_CHARS = 4096
+_CHARS_A_TOKEN = 8
 _AS_IT_IS = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
 
 
 class FastTokenizer:
-    def __init__(self, renderer: BaseRenderer, native: NativeTokenizer) -> None:
-        self._renderer, self._stock, self._native = renderer, renderer.tokenizer, native
+    def __init__(self, renderer: BaseRenderer, texts: TextTokenizer) -> None:
+        self._renderer, self._stock, self._texts = renderer, renderer.tokenizer, texts
         self._keeps_special_tokens = truncation_keeps_special_tokens(renderer)
-        self._segments = Segments(native.cuts())
+        self._for_segments = with_quick_split(self._stock)
+        self._segments = Segments(texts.cuts())
 
     def encode(
         self, text: str | list[str], params: TokenizeParams, cached: CachedConversation, run: Run
@@ -47,29 +52,43 @@ class FastTokenizer:
             raise StepAside("offsets" if params.return_token_offsets else "echo")
         limit = params.get_encode_kwargs().get("max_length")
         pieces, own_bytes = self._checked_pieces(text, params)
-
-        def encode_whole(segment: str) -> bytes:
-            try:
-                return self._native.encode(segment)
-            except ValueError:  # A byte with no token, which the stock tokenizer drops.
-                run.stepped_aside("tokenizer", "text")
-                prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
-                return pack(prompt["prompt_token_ids"])
-
-        encode = PromptEncoder(encode_whole, context_of(params), run.media, run.count_limit).encode
+        encode: Encode
+        if self._texts.native:
+            encode_whole, context = partial(self._natively, run), context_of(params)
+            encode = PromptEncoder(encode_whole, context, run.media, run.count_limit).encode
+        elif truncating and sum(map(len, pieces)) > _CHARS_A_TOKEN * (params.max_total_tokens or 0):
+            raise StepAside("truncation")  # Only the guard of the slow tokenizer would bound it.
+        else:
+            encode = self._slowly
         most_bytes = 4 * limit if limit and not truncating else inf
         ids = self._segments.encode(pieces, encode, most_bytes, own_bytes, cached, run.report)
         # Without `truncating`, the limit is one past the context, and vLLM refuses next.
-        data = self._native.finish(ids, params.add_special_tokens, limit)
+        data = self._texts.finish(ids, params.add_special_tokens, limit)
         if params.return_token_offsets and not (limit and len(data) == 4 * limit):
             raise StepAside("offsets")  # Only now, so that a refusal costs little.
         fields: Json = {"prompt_token_ids": PackedIds(data)}
         vllm_truncates = truncating and params.truncation_side is not None
         if vllm_truncates and params.add_special_tokens and self._keeps_special_tokens:
-            before, after = len(self._native.before) // 4, len(self._native.after) // 4
+            before, after = len(self._texts.before) // 4, len(self._texts.after) // 4
             bare = len(data) // 4 - before - after
             fields["prompt_special_tokens_mask"] = [1] * before + [0] * bare + [1] * after
         return fields
+
+    def _natively(self, run: Run, segment: str) -> bytes:
+        assert self._texts.native
+        try:
+            return self._texts.native.encode(segment)
+        except ValueError:  # A byte with no token, which the stock tokenizer drops.
+            run.stepped_aside("tokenizer", "text")
+            return self._slowly(segment)
+
+    def _slowly(self, segment: str) -> bytes:
+        try:
+            with tokenizing_with(self._for_segments):
+                prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
+        except RequestError:  # The segment is too long for the guard, which must see the whole.
+            raise StepAside("text") from None
+        return pack(prompt["prompt_token_ids"])
 
     def _checked_pieces(
         self, text: str | list[str], params: TokenizeParams

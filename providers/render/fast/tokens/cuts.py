@@ -5,10 +5,10 @@ A tokenizer takes the added tokens out first, and treats what lies between them 
 
 from collections import Counter, defaultdict
 
-from ....core.requests import Json
+from .....core.requests import Json
 
 _MOST_OPENERS = 2
-_MOST_TRIES = 8
+_MOST_TRIES = 64
 
 
 class Cuts:

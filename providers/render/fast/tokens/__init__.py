@@ -1,0 +1,1 @@
+"""The `tokenizer` fast path: text to IDs, for only the segments that are new."""
