@@ -61,6 +61,9 @@ bench: $(READY) ## Measure Tokenside against vLLM's two renderers
 bench-log: $(READY) ## The same on a saved log of your own: LOG=file
 	$(BIN)/python -m bench.log $(LOG) $(ARGS)
 
+bench-cliffs: $(READY) ## Measure long chats, counts, refusals and each form of one conversation
+	$(BIN)/python -m bench.cliffs
+
 load: $(READY) ## Measure throughput and memory with one and two workers
 	$(BIN)/python -m bench.load
 
@@ -135,4 +138,4 @@ digests: ## Record that Tokenside follows this version's code, which makes it a 
 
 -include ship.mk
 
-.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench bench-log load bench-engine bench-reuse soak scale lint check proto lock-tools lock upgrade digests test-any-version
+.PHONY: help setup demo test test-families test-exact test-encoders test-long test-engine bench bench-log bench-cliffs load bench-engine bench-reuse soak scale lint check proto lock-tools lock upgrade digests test-any-version

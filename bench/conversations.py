@@ -49,6 +49,17 @@ class Conversations:
         fields = {"model": MODEL_NAME, "max_tokens": 64, "mm_payload": "none"}
         return [fields | body for body in islice(getattr(self, f"_{kind}")(), size)]
 
+    def short_turns(self, count: int, words: int = 8) -> Iterator[dict]:
+        """A chat of about `count` messages that gains a question each time, five times over."""
+        roles = cycle(("user", "assistant"))
+        start = [{"role": next(roles), "content": self._words_alone(words)} for _ in range(count)]
+        while True:
+            messages = list(start)
+            for _ in range(5):
+                messages.append({"role": "user", "content": self._sentence(words)})
+                yield {"model": MODEL_NAME, "messages": list(messages)}
+                messages.append({"role": "assistant", "content": self._sentence(words)})
+
     def _short(self) -> Iterator[dict]:
         while True:
             yield {"messages": [self._system, {"role": "user", "content": self._sentence(25)}]}
@@ -155,8 +166,11 @@ class Conversations:
         return file.getvalue()
 
     def _sentence(self, words: int) -> str:
-        start = self._random.randrange(len(self._words) - words)
-        return " ".join(self._words[start : start + words]) + f" ({self._random.getrandbits(20)})"
+        return f"{self._words_alone(words)} ({self._random.getrandbits(20)})"
+
+    def _words_alone(self, count: int) -> str:
+        start = self._random.randrange(len(self._words) - count)
+        return " ".join(self._words[start : start + count])
 
     def _tool(self, number: int) -> dict:
         kinds = {"query": "string", "limit": "integer", "path": "string", "recursive": "boolean"}

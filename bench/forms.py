@@ -67,6 +67,15 @@ def as_responses(chat: dict, only_functions: bool = False) -> dict:
     return settings | {"instructions": system["content"], "input": items, "tools": tools}
 
 
+def as_plain_responses(chat: dict) -> dict:
+    """Responses, whose messages have a role and a text, and no type."""
+    body = as_responses(chat)
+    for index, item in enumerate(body["input"]):
+        if item["type"] == "message":
+            body["input"][index] = {"role": item["role"], "content": item["content"][0]["text"]}
+    return body
+
+
 def as_codex(chat: dict) -> dict:
     """Responses, with the tools in the first item."""
     body = as_responses(chat)

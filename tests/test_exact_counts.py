@@ -98,6 +98,41 @@ def test_a_prompt_far_past_the_context_is_not_tokenized_whole(pair):
             pair.client.chat(body)
 
 
+@on("qwen2.5", "mistral", "gpt-oss", "deepseek-v4.1")
+def test_a_conversation_past_the_context_is_resumed_whether_counted_or_refused(pair):
+    def refuse(body):
+        with pytest.raises(CallError, match="context length"):
+            pair.client.chat(body)
+
+    def count(body):
+        assert pair.client.chat(body, omit_token_ids=True).token_count > 131_072
+
+    cache = "segments" if pair.name == "qwen2.5" else "template"
+    for send in (count, refuse):
+        turns = [
+            {"role": ("user", "assistant")[n % 2], "content": f"{send} {n} {prose()[:7000]}"}
+            for n in range(125)
+        ]
+        for length in (119, 121, 123):  # A refusal ends once it is sure, and the next goes on.
+            send(chat(*turns[:length]))
+        counts = pair.lookups(lambda: send(chat(*turns)))  # noqa: B023
+        assert counts["messages"] == (123, 2)
+        assert counts[cache][0] > 8 * counts[cache][1] > 0
+
+
+@on("qwen2.5")
+def test_a_count_that_is_truncated_gets_the_real_context(pair):
+    long = prose() * 2
+    for api, body in (
+        ("chat", chat(long, truncate_prompt_tokens=-1)),
+        ("responses", {"input": long, "truncation": "auto"}),
+    ):
+        expected = len(pair.stock.post(ROUTES[api], body)[1]["token_ids"])
+        assert (
+            getattr(pair.client, api)(body, omit_token_ids=True).token_count == expected < 131_073
+        )
+
+
 @on("gpt-oss")
 def test_reasoning_that_is_dropped_may_pass_the_context(pair):
     thought = {"role": "assistant", "content": "So.", "reasoning": prose() * 6}

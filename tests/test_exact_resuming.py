@@ -11,10 +11,11 @@ from tokenside.client import RenderClient
 from .support import engine_hashes, folders
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.conversations import Conversations, conversations
-from .support.pair import ROUTES, on
+from .support.pair import GIVING_IDS, ROUTES, on
 from .support.typed import to_typed
 
 FAMILIES = ("qwen2.5", "qwen3", "qwen3.6", "glm5", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")
+FAMILIES += ("gemma4-text", "llama2", "kimi-k2", "deepseek-v3.2", "deepseek-v4.1")
 
 
 def as_text(body):
@@ -100,10 +101,22 @@ def test_a_turn_costs_what_is_new_in_it(pair, form):
     counts = pair.lookups(lambda: send(9))
     assert counts["messages"][1] == (3 if form == "messages" else 2)  # One has lost its cache mark.
     assert counts["settings"] == (1, 0)
-    assert counts["template"][0] > counts["template"][1]
-    if pair.name not in ("mistral", "gpt-oss"):  # Their encoders give IDs, and no text.
+    # Qwen3's templates first look back for the last question, which is this chat's first message.
+    looking_back = 19 * pair.name.startswith("qwen3")
+    assert counts["template"][0] > counts["template"][1] - looking_back
+    if pair.name not in GIVING_IDS:
         hits, misses = counts["segments"]
         assert misses <= 4 < hits
+
+
+@on("qwen3", "glm5", "gemma4-text")
+def test_a_new_question_costs_the_template_only_the_passes_since_the_last_one(pair):
+    turns = [user("Question"), {"role": "assistant", "content": "Answer", "reasoning": "Hm."}] * 60
+    pair.client.chat(chat(*turns, "First"))
+    body = chat(*turns, "First", turns[1], "Second")
+    hits, misses = pair.lookups(lambda: pair.client.chat(body))["template"]
+    assert hits >= 120 and misses <= 8
+    pair.renders(body)
 
 
 @on(*FAMILIES)
@@ -245,7 +258,7 @@ def test_block_hashes_go_on_from_where_the_prompts_part(pair):
     assert "block_hashes" in pair.paths(body, block_hashes=options)[0]
 
 
-@on("qwen2.5", "llama3.1", "awkward")
+@on("qwen2.5", "llama3.1", "awkward", "llama2", "kimi-k2")
 def test_completions_that_grow_and_change(pair):
     chance, prompt = random.Random(5), ""
     marks = ["<|im_start|>", "<|eot_id|>", "<|a|>", "<|a|><|b|>", "<|b|>", "<|left|>", "<|right|>"]

@@ -10,8 +10,14 @@ from .support.bodies import user
 from .support.conversations import Conversations
 from .support.vocabularies import template, trl_templates
 
-ORDINARY = ["qwen2_5", "qwen3", "qwen3_6", "qwen3_coder", "glm5", "glm4moe", "llama3_1"]
+ORDINARY = ["qwen2_5", "qwen3", "qwen3_6", "qwen3_coder", "glm5", "glm4moe", "llama3_1", "gemma4"]
 REFUSE_THESE_CONVERSATIONS = ["gemma", "llava_next", "mistral_v3"]
+_LAST_QUESTION = (
+    "{% set s = namespace(q=-1) %}{% for m in messages %}{% if m.role == 'user' %}"
+    "{% set s.q = loop.index0 %}{% endif %}{% endfor %}{% set q = s.q %}"
+    "{% macro shown() %}{{ q }}{% endmacro %}{% macro is_after(i) %}{{ i > s.q }}{% endmacro %}"
+)
+_STEP = "{{ i }}{% set s.done = messages[i].role == 'user' %}"
 # Each reads something that a later request changes, in another way.
 TRICKY = [
     "{% for m in messages %}{{ loop.length }}{{ loop.revindex }}{% endfor %}",
@@ -53,8 +59,36 @@ TRICKY = [
     "{% for i in range(messages|length) %}{{ messages[i].content }}{% endfor %}",
     "{% for m in messages %}{{ m.tool_calls|default([])|tojson }}"
     "{{ tools|tojson|length }}{% endfor %}",
+    # Bounds: some that may move, and some that only look like one.
+    *(
+        _LAST_QUESTION + "{% for m in messages %}" + body + "{% endfor %}{{ s.q }}"
+        for body in (
+            *(f"{{{{ loop.index0 {order} s.q }}}}" for order in ("<", "<=", "==", "!=", ">", ">=")),
+            "{{ loop.index0 + 3 > s.q }}{{ 9 - loop.index < s.q }}{{ 2.5 < s.q }}",
+            "{{ loop.index0 > q }}{{ m.role == q }}",
+            "{{ loop.index0 > s.q }}{{ s.q }}",
+            "{{ loop.index0 > s.q }}{{ s['q'] }}",
+            "{{ loop.index0 > s.q }}{% if m.role == 'tool' %}{% set s.q = 3 %}{% endif %}",
+            "{{ loop.index0 > s.q }}{% set t = s %}{{ t.q }}",
+            "{{ loop.index0 > q }}{% for q in [1] %}{{ 0 < q }}{% endfor %}{{ shown() }}",
+            "{{ is_after(loop.index0) }}",
+        )
+    ),
+    # Searches: some that are over once a flag is set, and some that are not.
+    *(
+        "{% for m in messages %}{% set s = namespace(done=false) %}"
+        + ("{% for i in " + indexes + " %}" + body + "{% endfor %}{% endfor %}")
+        for indexes in ("range(loop.index, messages|length)", "range(loop.index0, -1, -1)")
+        for body in (
+            "{% if not s.done %}" + _STEP + "{% endif %}",
+            "{% if s.done %}{% else %}" + _STEP + "{% endif %}",
+            "{% if not s.done and i % 2 %}" + _STEP + "{{ loop.length }}{% endif %}",
+            "{% if not s.done or i % 5 == 0 %}" + _STEP + "{% endif %}",
+            "{% if not s.done %}" + _STEP + "{% else %}.{% endif %}",
+            "{% if not s.done %}" + _STEP + "{% endif %},",
+        )
+    ),
 ]
-# Each adds up several terms that are not all plain text.
 
 
 @cache
@@ -124,6 +158,31 @@ def test_the_common_templates_skip_most_passes(name):
 @pytest.mark.parametrize("source", TRICKY, ids=range(len(TRICKY)))
 def test_templates_that_look_ahead_or_keep_state(source):
     assert len(resumed_pieces(source, 40)) == 40
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v10", "glm5_3", "qwen3", "qwen3_6"])
+def test_the_work_on_a_turn_does_not_grow_with_the_conversation(name):
+    """It counts how often the template asks a message for a field."""
+    from tokenside.providers.render.fast.templates.resumable import ResumableTemplate
+
+    class Watched(dict):
+        reads = 0
+
+        def __getitem__(self, key):
+            Watched.reads += 1
+            return super().__getitem__(key)
+
+    call = {"id": "a", "function": {"name": "a", "arguments": {}}}
+    step = [user("Why?"), {"role": "assistant", "content": "", "tool_calls": [call] * 9}]
+    step += [{"role": "tool", "tool_call_id": "a", "content": "So."}] * 9
+    resumable, reads = ResumableTemplate(template(name)), []
+    for count in (3, 30):
+        turns = list(map(Watched, step * (count + 1)))
+        _, loops, _ = resumable.render({"messages": turns[: -len(step)]}, {})
+        Watched.reads = 0
+        resumable.render({"messages": turns}, loops)
+        reads.append(Watched.reads)
+    assert 0 < reads[0] == reads[1]
 
 
 def test_a_loop_that_reads_the_clock_is_never_skipped():

@@ -14,6 +14,7 @@ from ...core.samples import TEXT, text_samples
 from ...core.settings import Limits
 from .typed import TypedChat
 
+_TURNS = ("user", "assistant") * 2 + ("user",)
 _FEW_SIZES = [[(333, 90), (45, 61)]]
 # Tiny, thin, around common patch multiples, and over common caps; alone and several together,
 # since some models tile differently, or share one token budget, when there are several.
@@ -35,6 +36,7 @@ def text_checks(added_tokens: list[str], context: int) -> list[RenderRequest]:
         *text_samples(),
         {"messages": [{"role": "user", "content": _long_text(30, context)}], "max_tokens": 5},
         *_with_history(text_samples(), _long_text(30, context)),
+        {"messages": [{"role": role, "content": "".join(marked[:4]) or TEXT} for role in _TURNS]},
         *({"prompt": ["".join(marked[i::4]) or TEXT for i in range(4)]} for _ in ("cold", "warm")),
         {"prompt": TEXT, "truncate_prompt_tokens": 9, "add_special_tokens": False},
     ]
@@ -86,6 +88,25 @@ def resuming_checks(model: str, context: int, hashed: bool) -> Iterator[RenderRe
                 want_generation=True,
                 block_hashing=BlockHashing(16, "sha256", 0, False) if hashed else None,
             )
+
+
+def tool_item_checks(model: str) -> Iterator[RenderRequest]:
+    """Responses whose items bring tools. A worker's first such request would take 25 ms."""
+    weather, time = ({"type": "function", "name": name, "strict": False} for name in ("a", "b"))
+    search = {"call_id": "call00001", "execution": "client", "status": "completed"}
+    thought = [{"type": "reasoning_text", "text": "Hm."}]
+    items = [
+        {"type": "additional_tools", "role": "developer", "tools": [weather]},
+        {"role": "user", "content": "Hello"},
+        {"type": "reasoning", "summary": [], "content": thought},
+        {"type": "tool_search_call", "arguments": {"query": "time"}, **search},
+        {"type": "tool_search_output", "tools": [time], **search},
+    ]
+    for count in (2, 5):
+        body = {"model": model, "input": items[:count], "request_id": "check"}
+        yield RenderRequest(
+            "responses", json.dumps(body).encode(), payload="none", want_generation=True
+        )
 
 
 def typed_checks(limits: Limits) -> Iterator[RenderRequest]:

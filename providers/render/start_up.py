@@ -16,7 +16,7 @@ from ..media.connector import RequestMedia
 from .check import Answer, judge
 from .model import Model
 from .run import Run
-from .samples import image_checks, resuming_checks, text_checks, typed_checks
+from .samples import image_checks, resuming_checks, text_checks, tool_item_checks, typed_checks
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,7 @@ def _text_requests(model: Model, added_tokens: list[str]) -> list[RenderRequest]
     return [
         *text_checks(added_tokens, info.max_model_len),
         *resuming_checks(info.served_names[0], info.max_model_len, hashed),
+        *tool_item_checks(info.served_names[0]),
         *typed_checks(model.settings.limits),
     ]
 

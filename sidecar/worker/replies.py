@@ -8,8 +8,10 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ...core.json_text import write, write_ids
 from ...core.requests import IMAGE_MODALITIES, Json
-from ...core.results import Features, Rendered, in_prompt_order
+from ...core.results import Digests, Features, Rendered, in_prompt_order
 from ...providers.upstream.stock.serving import REPLIES_HAVE_MASKS
+
+_DIGESTS_TAG, _LOW_BITS_TAG = b"\x0a", b"\x12"
 
 
 def as_json(result: Rendered) -> bytes:
@@ -52,9 +54,7 @@ def fill_prompt(prompt: RenderedPrompt, result: Rendered) -> None:
     if not result.omit_ids:
         prompt.MergeFromString(as_token_ids_field(result.token_ids))
     if (hashes := result.block_hashes) is not None:
-        rows = np.frombuffer(hashes.data, np.uint8).reshape(-1, hashes.size)
-        prompt.block_hashes.digests.extend(rows.view(f"V{hashes.size}").ravel().tolist())
-        prompt.block_hashes.low_bits.extend(rows[:, -8:].copy().view(">u8").ravel().tolist())
+        prompt.block_hashes.MergeFromString(_as_block_hashes(hashes))
     if result.features:
         _add_features(prompt, result.features, result)
     if result.sources:
@@ -66,6 +66,19 @@ def fill_prompt(prompt: RenderedPrompt, result: Rendered) -> None:
         generation.parse_context_json = _json(rest.pop("parse_context", None))
         generation.request_json = _json(rest)
         generation.set_by_client.extend(result.set_by_client)
+
+
+def _as_block_hashes(hashes: Digests) -> bytes:
+    """The wire form of `BlockHashes`, made with no Python object for each block."""
+    if not (count := len(hashes)):
+        return b""
+    size = hashes.size
+    digests = np.empty(count, [("tag_and_size", "V2"), ("digest", f"V{size}")])
+    digests["tag_and_size"] = _DIGESTS_TAG + bytes([size])
+    digests["digest"] = np.frombuffer(hashes.data, f"V{size}")
+    low_bits = np.ndarray(count, ">u8", hashes.data, size - 8, size).astype("<u8").tobytes()
+    with_its_size = BytesValue(value=low_bits).SerializeToString()[1:]
+    return b"".join([digests.view(np.uint8).data, _LOW_BITS_TAG, with_its_size])
 
 
 def _add_features(prompt: RenderedPrompt, media: Features, result: Rendered) -> None:

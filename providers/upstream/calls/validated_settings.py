@@ -5,6 +5,7 @@ conversation of one message, and a placeholder prompt of one token. What is left
 request is what depends on its real prompt: mostly `max_tokens`.
 """
 
+from math import inf
 from typing import Any
 
 import msgspec
@@ -41,6 +42,7 @@ FOLLOWS = {
         "vllm.entrypoints.serve.tokenize.protocol:TokenizeChatRequest",
         "vllm.entrypoints.serve.tokenize.serving:ServingTokenization.create_tokenize",
         "vllm.parser.utils:count_history_tool_calls",
+        "vllm.sampling_params:SamplingParams._verify_args",
     ],
 }
 
@@ -135,6 +137,7 @@ class ValidatedSettings:
         self.vllm_reply: Any = None
         """vLLM's reply for the placeholder prompt, once it is needed."""
         self._reply_json: Json = {}
+        self._least_valid_max_tokens = inf
         self._reasoning_parser: Any = None
 
     def call_for(self, asked: RenderRequest, messages: list[Message]) -> "ValidatedCall":
@@ -144,17 +147,20 @@ class ValidatedSettings:
         ids = direct_reply.token_ids_of(engine_input)
         if asked.only_tokens:
             return Rendered(pack(ids), None, None)
-        sampling = self._sampling_for(len(ids), asked.want_generation)
+        with blaming_the_request():  # Only here does vLLM refuse a Harmony chat for its length.
+            max_tokens = direct_reply.max_tokens(self._serving, self._request, len(ids))
+        # vLLM's checks of the sampling settings can find `max_tokens` only too small.
+        if asked.want_generation or max_tokens < self._least_valid_max_tokens:
+            sampling = self._sampling_for(max_tokens, asked.want_generation)
+            self._least_valid_max_tokens = min(max_tokens, self._least_valid_max_tokens)
         features = direct_reply.features(self._serving, engine_input, self._request.mm_payload)
         result = Rendered(pack(ids), features, None)
         if asked.want_generation:
             result.generation = self._generation(asked, sampling, engine_input, messages)
         return result
 
-    def _sampling_for(self, prompt_length: int, needs_reply: bool) -> Any:
+    def _sampling_for(self, max_tokens: int, needs_reply: bool) -> Any:
         serving, request = self._serving, self._request
-        with blaming_the_request():  # Only here does vLLM refuse a Harmony chat for its length.
-            max_tokens = direct_reply.max_tokens(serving, request, prompt_length)
         sampling = request.to_sampling_params(max_tokens, serving.default_sampling_params)
         # Building the reply is also what checks `extra_args`.
         if self.vllm_reply is None and (needs_reply or sampling.extra_args):

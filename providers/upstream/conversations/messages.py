@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from vllm.entrypoints.anthropic.protocol import AnthropicMessage, AnthropicMessagesRequest
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.responses import utils as responses
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 from vllm.utils.mistral import is_mistral_tokenizer, mt
 
@@ -50,6 +51,7 @@ _TOOL_ITEMS = ("tool_search_call", _FOUND_TOOLS, _ADDED_TOOLS)
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _PLAIN_BYTES = 400
 _validate_anthropic = failing_fast(TypeAdapter(list[AnthropicMessage]).validator)
+_validate_responses = failing_fast(ResponsesRequest.__pydantic_validator__, narrows=True)
 
 
 class Message:
@@ -200,7 +202,7 @@ class ResponsesSchema(ChatSchema):
                 raise StepAside("tool_changes")
         others = [item for item in items if item.get("type") not in (_ADDED_TOOLS, _FOUND_TOOLS)]
         ends = [item.get("type") in _OUTPUTS or _is_clients_message(item) for item in others]
-        validated = validator_for("responses")({"input": others}).input if others else ()
+        validated = _validate_responses({"input": others}).input if others else ()
         messages = list(map(Message, validated))
         for message, ends_group in zip(messages, ends, strict=True):
             message.ends_group = ends_group  # An assistant's neighbouring items merge.

@@ -235,15 +235,15 @@ class Passes:
         if max(map(len, run.lists)) > MAX_RANGE:  # A pass that was skipped might now be refused.
             return
         shared = list(map(_reach_allowed, run.lists, last.lists))
-        run.checkpoints.extend(
-            one
-            for one in last.checkpoints
-            if all(map(operator.le, one.reaches, shared))
-            and all(low <= run.bounds[name] <= high for name, (low, high) in one.spans.items())
-        )
-        if not run.checkpoints:
+        for count in range(len(last.checkpoints), 0, -1):  # If one holds, so do all before it.
+            checkpoint = last.checkpoints[count - 1]
+            if all(map(operator.le, checkpoint.reaches, shared)) and all(
+                low <= run.bounds[name] <= high for name, (low, high) in checkpoint.spans.items()
+            ):
+                break
+        else:
             return
-        checkpoint = run.checkpoints[-1]
+        run.checkpoints = last.checkpoints[:count]
         self._spans = checkpoint.spans.copy()
         for (name, held), saved in zip(namespaces.items(), checkpoint.namespaces, strict=True):
             bounds = {key: held[key] for key in held if f"{name}.{key}" in run.bounds}
