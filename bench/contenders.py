@@ -24,7 +24,7 @@ from .workloads import BATCH_SIZE, MODELS, Workload
 
 OURS, STOCK, RUST = "Tokenside", "vllm launch render", "vllm-rs render"
 Answer = tuple[list[int], list[str]]
-"""Token IDs and image hashes."""
+"""Token IDs, and the sorted hashes of the media."""
 Call = Callable[[], list[Any]]
 """Sends what is already encoded, and gives a reply for each request."""
 
@@ -89,11 +89,11 @@ class Contender:
         """Of a completion's prompts, only the first."""
         reply = reply[0] if isinstance(reply, list) else reply
         if not isinstance(reply, bytes | str):
-            return reply.token_ids[:], [feature.hash for feature in reply.features]
+            return reply.token_ids[:], sorted(feature.hash for feature in reply.features)
         parsed = json.loads(reply)
         parsed = parsed[0] if isinstance(parsed, list) else parsed
-        features = parsed.get("features")
-        return parsed["token_ids"], features["mm_hashes"].get("image", []) if features else []
+        hashes = (parsed.get("features") or {}).get("mm_hashes", {})
+        return parsed["token_ids"], sorted(one for some in hashes.values() for one in some)
 
     def cpu(self) -> list[float]:
         """Of each process, the first being the one that listens."""

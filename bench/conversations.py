@@ -1,21 +1,21 @@
 """The benchmark's chats: real text and photographs, with no request repeated."""
 
-import base64
-import io
 import json
 import random
 import sysconfig
-from collections.abc import Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterator
 from itertools import count, cycle, islice
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
-
 from tests.support.bodies import picture, prose
+from tests.support.clips import clip
 from tests.support.vocabularies import package_file
 
+from .media_files import MediaFiles
+
 MODEL_NAME = "bench"
+_MEDIA_TYPES = {"image": "image/jpeg", "video": "video/mp4", "audio": "audio/wav"}
 
 
 class Corpus:
@@ -37,10 +37,7 @@ class Conversations:
     def __init__(self) -> None:
         self._corpus, self._random = Corpus(), random.Random(0)
         self._words = prose().split()
-        self._photos = [
-            Image.open(package_file("llama_models", f"resources/{name}")).convert("RGB")
-            for name in ("dog.jpg", "pasta.jpeg")
-        ]
+        self._files = MediaFiles(self._random)
         self._tools = [self._tool(number) for number in range(20)]
         self._system = {"role": "system", "content": self._sentence(55)}
         self._sizes = iter(self._random.sample(range(1200, 2000), 800))
@@ -118,11 +115,12 @@ class Conversations:
 
     def _new_image(self) -> Iterator[dict]:
         while True:
-            yield {"messages": [self._showing(self._photo(1920, 1080))]}
+            yield {"messages": [self._showing(image=[self._files.photo(1920, 1080)])]}
 
     def _odd_image(self) -> Iterator[dict]:
         for width in self._sizes:
-            yield {"messages": [self._showing(self._photo(width, 2_000_000 // width))]}
+            photo = self._files.photo(width, 2_000_000 // width)
+            yield {"messages": [self._showing(image=[photo])]}
 
     def _phone_photo(self) -> Iterator[dict]:
         """With a short clip, a maker's tag or padding after the file's end."""
@@ -130,40 +128,60 @@ class Conversations:
             clip = b"\0\0\0\x18ftypmp42" + self._random.randbytes(200_000)
             tag = b"Image_UTC_Data%dSEFT" % self._random.getrandbits(40)
             after = (clip, tag, b"\xff" * 4096)[number % 3]
-            yield {"messages": [self._showing(self._photo(1920, 1080) + after)]}
+            yield {"messages": [self._showing(image=[self._files.photo(1920, 1080) + after])]}
 
     def _mixed_images(self) -> Iterator[dict]:
         for kind in cycle(("gif", "tiff", "bmp")):
             icon = picture((32, 32), kind=kind, seed=self._random.getrandbits(32))
-            photos = [self._photo(1920, 1080) for _ in range(2)]
-            yield {"messages": [self._showing(*photos, icon)]}
+            yield {"messages": [self._showing(image=[*self._photos(2), icon])]}
 
     def _image_chat(self) -> Iterator[dict]:
-        for _ in count():
-            messages = [self._showing(*(self._photo(1920, 1080) for _ in range(3)))]
+        return self._chats_about(lambda: self._showing(image=self._photos(3)))
+
+    def _three_photos(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [self._showing(image=self._photos(3))]}
+
+    def _photos_and_clip(self) -> Iterator[dict]:
+        while True:
+            tiny = clip(codec="libx264", seed=self._random.getrandbits(32))
+            yield {"messages": [self._showing(image=self._photos(3), video=[tiny])]}
+
+    def _new_clip(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [self._showing(video=[self._files.clip()])]}
+
+    def _clip_chat(self) -> Iterator[dict]:
+        return self._chats_about(lambda: self._showing(video=[self._files.clip()]))
+
+    def _new_sound(self) -> Iterator[dict]:
+        while True:
+            yield {"messages": [self._showing(audio=[self._files.sound()])]}
+
+    def _sound_chat(self) -> Iterator[dict]:
+        return self._chats_about(lambda: self._showing(audio=[self._files.sound()]))
+
+    def _photo_chat(self) -> Iterator[dict]:
+        return self._chats_about(lambda: self._showing(image=self._photos(1)))
+
+    def _chats_about(self, opening: Callable[[], dict]) -> Iterator[dict]:
+        """Chats of ten turns, each of which resends the first message."""
+        while True:
+            messages = [opening()]
             for _ in range(10):
                 yield {"messages": list(messages)}
                 messages.append({"role": "assistant", "content": self._sentence(60)})
                 messages.append({"role": "user", "content": self._sentence(15)})
 
-    def _showing(self, *files: bytes) -> dict:
-        urls = [f"data:image/jpeg;base64,{base64.b64encode(file).decode()}" for file in files]
-        parts: list[dict] = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    def _showing(self, **files_by_modality: list[bytes]) -> dict:
+        parts: list[dict] = []
+        for modality, files in files_by_modality.items():
+            kind, head = f"{modality}_url", f"data:{_MEDIA_TYPES[modality]};base64,"
+            parts += ({"type": kind, kind: {"url": head + b64encode(f).decode()}} for f in files)
         return {"role": "user", "content": [*parts, {"type": "text", "text": self._sentence(15)}]}
 
-    def _photo(self, width: int, height: int) -> bytes:
-        """A crop of a photograph, with grain to give it the file size of a camera's."""
-        photo = self._random.choice(self._photos)
-        box = (self._random.randrange(60), self._random.randrange(60), *photo.size)
-        pixels = np.asarray(photo.resize((width, height), box=box), np.int16)
-        grain = np.random.default_rng(self._random.getrandbits(32)).integers(
-            -7, 8, (height, width, 1)
-        )
-        file = io.BytesIO()
-        Image.fromarray((pixels + grain).clip(0, 255).astype(np.uint8)).save(
-            file, "jpeg", quality=87
-        )
-        return file.getvalue()
+    def _photos(self, count: int) -> list[bytes]:
+        return [self._files.photo(1920, 1080) for _ in range(count)]
 
     def _sentence(self, words: int) -> str:
         return f"{self._words_alone(words)} ({self._random.getrandbits(20)})"

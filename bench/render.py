@@ -85,7 +85,8 @@ def compare(model: str, names: list[str], starters: Starters) -> dict[str, dict]
             workload = WORKLOADS[name]
             for size in (max(_WARM_UP_REQUESTS, 2 * workload.stock_takes_one_in), workload.size):
                 chats = source.chats(workload.conversations, size)
-                results[name] = measure(servers, workload, chats)
+                takers = {k: v for k, v in servers.items() if k != RUST or workload.rust_takes_it}
+                results[name] = measure(takers, workload, chats)
             progress(
                 ", ".join(f"{who} {row['cpu_ms']:.2f} ms" for who, row in results[name].items())
             )

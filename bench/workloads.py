@@ -36,6 +36,7 @@ class Workload:
     block_size: int = 0
     stock_takes_one_in: int = 1
     """Where it is slow, and earlier requests do not change what one costs it."""
+    rust_takes_it: bool = True
 
 
 MODELS = {
@@ -60,8 +61,12 @@ MODELS = {
     "gpt-oss": Model("openai"),
     "mistral": Model("mistral", ("--tokenizer-mode", "mistral"), None),
     "qwen2.5-vl": Model("hermes"),
+    "qwen2.5-omni": Model(
+        "hermes", rust_flags=None, more_flags=("--limit-mm-per-prompt.video", "0")
+    ),
 }
 _AGENT = Workload("agent", 480, stock_takes_one_in=15)
+_CLIPS = Workload("new_clip", 32, "qwen2.5-vl", stock_takes_one_in=4, rust_takes_it=False)
 WORKLOADS = {
     "short": Workload("short", 1920),
     "short_http": Workload("short", 1920, transport="http"),
@@ -98,4 +103,11 @@ WORKLOADS = {
     "image_chat": Workload("image_chat", 80, "qwen2.5-vl"),
     "phone_photo": Workload("phone_photo", 96, "qwen2.5-vl", stock_takes_one_in=4),
     "mixed_images": Workload("mixed_images", 48, "qwen2.5-vl", stock_takes_one_in=2),
+    "three_photos": Workload("three_photos", 32, "qwen2.5-vl", stock_takes_one_in=4),
+    "photos_and_clip": replace(_CLIPS, conversations="photos_and_clip", stock_takes_one_in=4),
+    "new_clip": _CLIPS,
+    "clip_chat": replace(_CLIPS, conversations="clip_chat", size=40, stock_takes_one_in=1),
+    "new_sound": Workload("new_sound", 48, "qwen2.5-omni"),
+    "sound_chat": Workload("sound_chat", 160, "qwen2.5-omni"),
+    "photo_chat": Workload("photo_chat", 160, "qwen2.5-omni"),
 }

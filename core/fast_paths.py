@@ -7,9 +7,13 @@ FAST_PATHS = (
     "template",
     "history",
     "image_layout",
+    "video_layout",
+    "audio_layout",
     "block_hashes",
 )
 ALL_PATHS = frozenset(FAST_PATHS)
+LAYOUT_PATHS = {"image": "image_layout", "video": "video_layout", "audio": "audio_layout"}
+"""By modality."""
 
 
 def with_dependents(paths_off: dict[str, str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ class Chunking:
 
 
 @dataclass(frozen=True, slots=True)
-class ImageInput:
+class MediaInput:
     index: int
     modality: str
     hash: str
@@ -50,7 +50,7 @@ class GenerationRequest:
     """The keys of vLLM's `SamplingParams` that this call sets."""
     rendered_sampling: Json = field(default_factory=dict)
     set_by_client: list[str] = field(default_factory=list)
-    images: list[ImageInput] = field(default_factory=list)
+    media: list[MediaInput] = field(default_factory=list)
     mm_processor_kwargs: Json = field(default_factory=dict)
     media_io_kwargs: Json = field(default_factory=dict)
     parse_context: Json | None = None

@@ -57,9 +57,9 @@ class Rendered(msgspec.Struct):
     omit_ids: bool = False
     text: str = ""
     set_by_client: list[str] = []
-    sources: list[bytes] = []
-    """The images' files, in the order of their hashes, if they were asked for."""
-    uuids: list[str | None] = []
+    sources: dict[str, list[bytes]] = {}
+    """By modality, the items' files, in the order of their hashes, if they were asked for."""
+    uuids: dict[str, list[str | None]] = {}
     """The images' uuids, if any has one and their files or tensors were asked for."""
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None

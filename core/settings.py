@@ -9,7 +9,7 @@ from .requests import Payload
 
 MIB = 1 << 20
 MAX_CHOICES = 2048
-_CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.2, "layouts": 0.02}
+_CACHE_SHARES = {"conversations": 0.6, "settings": 0.06, "tensors": 0.18, "layouts": 0.04}
 _UUID_CACHE_SHARE = 0.12
 
 
@@ -63,6 +63,8 @@ class Limits:
     max_batch: int = 1024
     max_image_pixels: int = 178_956_970  # vLLM's own default.
     max_decoded_pixels: int = 65_000_000
+    max_clip_seconds: float = 7200
+    max_clip_frames: int = 250_000
     max_settings_mb: float = 16
     max_slow_text_mb: float = 1
     max_reply_mb: float = 256

@@ -23,3 +23,7 @@ class Supervisor:
 
     def downloaded(self, size: int) -> None:
         """The request's downloads now hold this many bytes."""
+
+    def memory_capped(self, more_bytes: int) -> AbstractContextManager[object]:
+        """Be in this while a library allocates what a file tells it to. It then gets no more."""
+        return nullcontext()

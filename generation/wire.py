@@ -10,9 +10,9 @@ from tokenside.v1 import generation_pb2 as pb
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ..core.errors import Reason, RequestError
-from ..core.generation import Chunking, GenerationRequest, ImageInput
+from ..core.generation import Chunking, GenerationRequest, MediaInput
 from ..core.json_text import check_is_text, read_object
-from ..core.requests import IMAGE_MODALITIES, Api, Json
+from ..core.requests import Api, Json
 from ..core.results import Fingerprint
 from ..core.routes import API_OF_PATH
 from ..core.settings import Limits
@@ -63,7 +63,7 @@ def read_request(
         sampling=_sampling(sampling),
         rendered_sampling=rendered,
         set_by_client=settings.set_by_client[:],
-        images=_images(prompt),
+        media=_media(prompt),
         mm_processor_kwargs=_object(options.mm_processor_kwargs_json, "media_options"),
         media_io_kwargs=_object(options.media_io_kwargs_json, "media_options"),
         parse_context=_object(settings.parse_context_json, "generation.parse_context_json") or None,
@@ -119,12 +119,12 @@ def _check_fingerprint(prompt: RenderedPrompt, own: Fingerprint) -> None:
             )
 
 
-def _images(prompt: RenderedPrompt) -> list[ImageInput]:
-    images, end = [], 0
+def _media(prompt: RenderedPrompt) -> list[MediaInput]:
+    items, end = [], 0
     for index, one in enumerate(prompt.features):
         mask = one.is_embed[:]
         uuid = one.uuid if one.HasField("uuid") else None
-        image = ImageInput(
+        item = MediaInput(
             index,
             one.modality,
             one.hash,
@@ -135,20 +135,18 @@ def _images(prompt: RenderedPrompt) -> list[ImageInput]:
             one.source,
             uuid,
         )
-        if one.modality not in IMAGE_MODALITIES:
-            raise image.error(f"is {one.modality!r}, and only images are supported")
-        if not (image.tensors or image.source):
-            raise image.error("has neither tensors nor source. Render with a media_payload")
-        if not image.hash:
-            raise image.error("has no hash")
-        if image.offset < end or (end := image.offset + image.length) > len(prompt.token_ids):
-            raise image.error(
+        if not (item.tensors or item.source):
+            raise item.error("has neither tensors nor source. Render with a media_payload")
+        if not item.hash:
+            raise item.error("has no hash")
+        if item.offset < end or (end := item.offset + item.length) > len(prompt.token_ids):
+            raise item.error(
                 "has a span that overlaps the one before it or passes the prompt's end"
             )
-        if len(mask) not in (0, image.length) or not image.embeddings:
-            raise image.error("has a span that is empty or does not match its is_embed")
-        images.append(image)
-    return images
+        if len(mask) not in (0, item.length) or not item.embeddings:
+            raise item.error("has a span that is empty or does not match its is_embed")
+        items.append(item)
+    return items
 
 
 def _sampling(sampling: pb.Sampling) -> Json:

@@ -9,6 +9,7 @@ from bench.forms import as_anthropic, as_responses, for_mistral
 from tokenside.cli.tools.misses.stamps import stamp_between
 
 from .support.bodies import calls, chat, image, picture, result, text, tool, user
+from .support.clips import asking, clip, part, sound
 from .support.misses import (
     KINDS,
     agent,
@@ -131,6 +132,20 @@ def test_an_image_that_was_cleared_and_text_before_one(diff):
     shown = image(picture())
     assert diff(chat([text("See"), shown], "More"), chat("See", "More"))["kind"] == "image"
     assert diff(chat([text("See"), shown]), chat([text("Look"), shown]))["kind"] == "message"
+
+
+@on("omni")
+def test_another_clip_or_sound_is_the_cause_and_render_lists_both(pair, diff, tmp_path):
+    def body(seed=0, pitch=440):
+        return asking(part("video", clip(seed=seed)), part("audio", sound(1, pitch)))
+
+    assert diff(body(), body(seed=1))["kind"] == "video"
+    assert diff(body(), body(pitch=220))["kind"] == "audio"
+    status, out, err = tokenside("render", tmp_path / "a", "--server", pair.sidecar.address)
+    assert status == 0, err
+    for feature in pair.client.chat(body()).features:
+        assert feature.hash[:8] in out
+        assert feature.modality in out
 
 
 @on("mistral")

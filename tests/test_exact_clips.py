@@ -1,77 +1,135 @@
-"""Clips and sounds, on two workers, against one stock vLLM server."""
+"""Clips, against stock vLLM. Each request is sent three times: cold, and twice warm."""
 
-import base64
+from fractions import Fraction
 
 import pytest
 
-from tokenside.client import CallError
-from tokenside.core.fast_paths import ALL_PATHS
-from tokenside.providers.upstream.version import at_least
-
-from .support.bodies import chat, picture, prose, text
-from .support.clips import clip, part, sound
-from .support.media_host import MediaHost
+from .support.bodies import chat, image, picture, text
+from .support.clips import (
+    IN_FRAGMENTS,
+    INDEX_FIRST,
+    asking,
+    clip,
+    frame_list,
+    on_its_side,
+    part,
+)
 from .support.pair import on
 
-FRAMES = ",".join(base64.b64encode(picture((64, 64), seed=n)).decode() for n in range(4))
-# A name: the modality, a source, and another whose span is longer.
-SOURCES = {
-    "clip": ("video", clip(), clip((224, 112), 4)),
-    "frames": ("video", f"data:video/jpeg;base64,{FRAMES}", clip((224, 112), 4)),
-    "sound": ("audio", sound(), sound(2)),
+TESTED = ("qwen2.5-vl", "qwen3-vl", "onevision")
+WIDE = (160, 90)
+TRUSTED = {
+    "h264": lambda: clip(WIDE, 3, "libx264", rate=25),
+    "h264 at 29.97": lambda: clip(WIDE, 2, "libx264", rate=Fraction(30000, 1001)),
+    "h264 with its index first": lambda: clip(WIDE, 3, "libx264", options=INDEX_FIRST),
+    "h264 in fragments": lambda: clip(WIDE, 3, "libx264", options=IN_FRAGMENTS),
+    "h264 on its side": lambda: on_its_side(clip(WIDE, 3, "libx264")),
+    "h264 in mov": lambda: clip(WIDE, 3, "libx264", "mov"),
+    "vp9": lambda: clip(WIDE, 3, "libvpx-vp9"),
+    "vp9 with no frame count": lambda: clip(WIDE, 3, "libvpx-vp9", "webm", 10),
+    "mpeg4": lambda: clip((70, 130), 2.25),
+    "two frames": lambda: clip(WIDE, 0.5, "libx264"),
+    "longer than the frames kept": lambda: clip((64, 64), 45, "libx264"),
 }
-ANYHOW = {"typed": None, "may_step_aside": ["image_layout", "history"]}
-"""Only images have a typed form, and a fast layout."""
 
 
-def asking(*parts, payload="none", **fields):
-    return chat([*parts, text("What is this?")], mm_payload=payload, **fields)
+def _cut_short():
+    file = clip(WIDE, 4, "libx264", rate=25, options=INDEX_FIRST)
+    return file[: len(file) * 3 // 4]
 
 
-@on("omni")
-@pytest.mark.parametrize("opening", [[], [prose()[:5000], {"role": "assistant", "content": "So."}]])
-def test_a_request_may_ask_for_a_clips_sound_too(pair, opening):
-    body = chat(*opening, [part("video", clip()), text("What is this?")], mm_payload="none")
-    for wanted in (False, True, False):
-        options = {"mm_processor_kwargs": {"use_audio_in_video": wanted}}
-        # The spans of a clip and of its sound overlap, which only stock vLLM's reply can check.
-        is_taken = at_least(0, 35) or not wanted  # Older versions refuse any overlap.
-        reply = pair.renders_if(is_taken, body | options, typed=None, may_step_aside=ALL_PATHS)
-        assert not is_taken or ("audio" in reply["features"]["mm_hashes"]) == wanted
+DOUBTED = {
+    "variable rate": (lambda: clip(WIDE, 3, "libx264", pause=9), "variable_rate"),
+    "variable rate in webm": (lambda: clip(WIDE, 3, "libvpx-vp9", "webm", pause=9), "frame_count"),
+    "cut short": (_cut_short, "damaged"),
+    "vp8": (lambda: clip(WIDE, 2, "libvpx", "webm"), "format"),
+    "frames": (lambda: frame_list(*(picture(WIDE, seed=n) for n in range(5))), "frame_list"),
+}
 
 
-@on("omni")
-@pytest.mark.parametrize("name", SOURCES)
-def test_every_worker_knows_the_first_file_of_a_uuid(pair, name):
-    kind, source, other = SOURCES[name]
-    pair.refuses(asking(part(kind, uuid=name)), **ANYHOW)
-    first = pair.renders(asking(part(kind, source, uuid=name)), **ANYHOW)
-    pair.sidecar.replace_the_workers()
-    assert pair.renders(asking(part(kind, uuid=name)), **ANYHOW) == first
-    assert pair.renders(asking(part(kind, other, uuid=name)), **ANYHOW) == first
-    pair.renders(asking(part(kind, other), part(kind, uuid=name), payload="tensors"), **ANYHOW)
+def watch(*sources, **fields):
+    return asking(*(part("video", source) for source in sources), **fields)
 
 
-@on("omni")
-def test_a_downloaded_clip_is_known_by_its_uuid_too(pair):
-    with MediaHost() as host:
-        first = pair.renders(asking(part("video", host.url(clip()), uuid="fetched")), **ANYHOW)
-    pair.sidecar.replace_the_workers()
-    assert pair.renders(asking(part("video", uuid="fetched")), **ANYHOW) == first
+@on(*TESTED)
+@pytest.mark.parametrize("name", TRUSTED)
+def test_a_clip_is_laid_out_from_its_header(pair, name):
+    pair.lays_out(watch(TRUSTED[name]()))
 
 
-@on("omni")
-@pytest.mark.parametrize("name", ["clip", "sound"])
-def test_one_salt_gets_nothing_of_what_another_sent_under_a_uuid(pair, name):
-    kind, source, other = SOURCES[name]
+@on(*TESTED)
+@pytest.mark.parametrize("name", DOUBTED)
+def test_a_clip_whose_header_cannot_be_trusted_is_decoded_once(pair, name):
+    make, reason = DOUBTED[name]
+    pair.lays_out(watch(make()), {reason: 1})
+    pair.lays_out(watch(clip(), make(), user="another request"))
 
-    def length(salt, source=None, **fields):
-        body = asking(part(kind, source, **fields), cache_salt=salt)
-        return pair.client.chat(body).features[0].length
 
-    uuid = f"shared {name}"
-    assert length("a", source, uuid=uuid) == length("a", source) < length("b", other)
-    with pytest.raises(CallError, match="does not know with this cache_salt"):
-        length("b", uuid=uuid)
-    assert length("b", other, uuid=uuid) == length("b", uuid=uuid) == length("b", other)
-    assert length("a", uuid=uuid) == length("a", source)
+@on(*TESTED)
+def test_clips_with_the_same_words_and_one_clip_under_other_options(pair):
+    first, second = clip(WIDE, 6, "libx264", seed=1), clip(WIDE, 6, "libx264", seed=2)
+    bodies = [watch(first), watch(second)]
+    for options in ({"num_frames": 4}, {"num_frames": 6}, {"fps": 1}):
+        bodies.append(watch(first, media_io_kwargs={"video": options}))
+    if pair.name != "onevision":
+        bodies.append(watch(first, mm_processor_kwargs={"max_pixels": 9000, "min_pixels": 4096}))
+    hashes = {pair.lays_out(body)["mm_hashes"]["video"][0] for body in bodies}
+    assert len(hashes) == len(bodies)
+
+
+@on(*TESTED)
+def test_a_clip_that_must_be_decoded_costs_only_itself(pair):
+    photos = [image(picture((640, 480), seed=n)) for n in range(3)]
+    doubted = part("video", clip(WIDE, 3, "libx264", pause=5))
+    body = asking(photos[0], doubted, photos[1], part("video", clip()), photos[2])
+    pair.lays_out(body, {"variable_rate": 1})
+
+
+@on(*TESTED)
+def test_an_image_that_must_be_decoded_does_not_drag_a_clip_down(pair):
+    odd = image(picture((90, 70), kind="tiff", seed=27))
+    pair.lays_out(asking(odd, part("video", clip(WIDE, 2, "libx264", seed=3))), {"format": 1})
+
+
+@on(*TESTED)
+def test_a_resent_clip_is_not_read_again(pair):
+    messages = [[part("video", clip(WIDE, 5, "libx264", seed=4)), text("What is this?")]]
+    pair.lays_out(chat(*messages, mm_payload="none"))
+    for turn in range(2):
+        messages += {"role": "assistant", "content": "Stripes."}, f"And at second {turn}?"
+        body = chat(*messages, mm_payload="none")
+        assert pair.lookups(lambda body=body: pair.lays_out(body))["files"] == (3, 0)
+
+
+@on(*TESTED)
+def test_each_payload_of_a_clip_and_truncation(pair):
+    file = clip(WIDE, 2, "libx264")
+    pair.renders(watch(file, file, payload="tensors"))
+    # vLLM refuses that payload for a model whose clips have nothing but pixels.
+    pair.renders_if(pair.name != "onevision", watch(file, file, payload="metadata"))
+    pair.renders(watch(file, truncate_prompt_tokens=4000), may_step_aside=["tokenizer"])
+    frames = frame_list(picture(WIDE), picture(WIDE, seed=1))
+    body = asking(part("video", file), image(picture()), part("video", frames))
+    features = pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE").features
+    assert [one.source for one in features] == [file, picture(), frames.encode()]
+
+
+@on("qwen2.5-vl")
+def test_a_file_that_is_no_clip_is_refused(pair):
+    whole = clip(WIDE, 3, "libx264")
+    for file in (b"junk", whole[: len(whole) // 2], "data:video/mp4;base64,!", frame_list(b"junk")):
+        pair.refuses(watch(file))
+    pair.lays_out(watch(whole))
+
+
+@on("qwen2.5-vl")
+def test_frames_that_are_smaller_than_their_file_are_hashed_in_its_place(pair):
+    file = clip((16, 16), 8)  # Its sound track makes it large.
+    pair.lays_out(watch(file), {"tiny_frames": 1})
+
+
+@on("qwen3.5", "gemma4", "glm4.6v", "internvl")
+def test_the_start_up_check_decides_for_clips_of_other_families(pair):
+    files = [TRUSTED[name]() for name in ("h264", "vp9", "h264 on its side")]
+    for file in (*files, DOUBTED["variable rate"][0]()):
+        pair.renders(asking(image(picture()), part("video", file)), may_step_aside=["video_layout"])

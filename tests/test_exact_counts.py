@@ -126,6 +126,7 @@ def test_a_count_that_is_truncated_gets_the_real_context(pair):
     for api, body in (
         ("chat", chat(long, truncate_prompt_tokens=-1)),
         ("responses", {"input": long, "truncation": "auto"}),
+        ("responses", {"input": long, "truncation": None}),
     ):
         expected = len(pair.stock.post(ROUTES[api], body)[1]["token_ids"])
         assert (

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, prose, result, text, tool, user
@@ -47,6 +48,23 @@ def test_deepseeks_exchanges_in_any_order(pair):
             rendered += bool(pair.same(body, typed=None, may_step_aside=["template"]))
     resumed = (pair.sidecar.path_counts() - before)["template"] / 2
     assert resumed > 0.9 * rendered > examples(30)
+
+
+@on("deepseek-v4.1")
+def test_keys_of_a_message_that_only_v4_1_reads(pair):
+    turns = [*STEPS[0], *STEPS[3], *STEPS[3]]
+    own_tools = {"role": "system", "content": "Be brief.", "tools": [tool()]}
+    pair.renders(chat(own_tools, *turns), typed=None, aside={"template": "request"})
+    pair.renders(chat(*turns, STEPS[3][0] | {"tokenside_placeholder": 1}, "So?"), typed=None)
+
+
+@on("deepseek-v4.1", "kimi-k3", "kimi-k2")
+def test_a_prompt_far_past_the_context_is_refused_early(pair):
+    roles = ("user", "assistant")
+    many = [{"role": roles[n % 2], "content": f"<think>{n}{prose()[:99_000]}"} for n in range(41)]
+    for body in (chat(*many), chat(prose() * 20)):
+        with pytest.raises(CallError, match=r"has far more|at least|characters"):
+            pair.client.chat(body)
 
 
 @on("deepseek-v4.1")

@@ -8,7 +8,8 @@ import pytest
 from tokenside.client import CallError
 
 from .support import engine_hashes, folders
-from .support.bodies import chat, look, picture, prose
+from .support.bodies import chat, image, look, picture, prose
+from .support.clips import asking, clip, part, sound
 from .support.engines import together
 from .support.pair import on
 from .support.processes import Sidecar
@@ -42,6 +43,16 @@ def test_each_algorithm_and_lookahead_with_salts_adapters_and_images(pair):
         )
     ]
     assert len(set(last_hashes)) == len(last_hashes)
+
+
+@on("omni")
+def test_clips_and_sounds_enter_the_hashes(pair):
+    how = {"block_size": 16, "algorithm": "sha256", "lookahead_tokens": 0}
+    bodies = [
+        asking(part("video", clip(seed=seed)), image(picture()), part("audio", sound(1, pitch)))
+        for seed, pitch in ((0, 440), (1, 440), (0, 220))
+    ]
+    assert len({compared(pair, body, **how) for body in bodies}) == 3
 
 
 @on("qwen2-vl")

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tokenside.client import CallError
 from tokenside.providers.upstream.version import at_least
 from tokenside.v1.generation_pb2 import GenerateRequest
 
@@ -189,18 +188,6 @@ def test_source_bytes_come_with_the_requests_options(pair):
         '{"max_pixels":9000}',
         "",
     )
-
-
-@on("qwen2.5-vl")
-def test_video_goes_the_stock_way(pair):
-    frames = ",".join(image(picture(seed=n))["image_url"]["url"].split(",")[1] for n in range(4))
-    video = {"type": "video_url", "video_url": {"url": f"data:video/jpeg;base64,{frames}"}}
-    body = chat([video, image(picture()), text("Compare.")], mm_payload="none")
-    for payload in ("none", "tensors"):
-        aside = {"image_layout": "other_media"}
-        pair.renders(body | {"mm_payload": payload}, typed=False, aside=aside)
-    with pytest.raises(CallError, match="MEDIA_PAYLOAD_TENSORS"):
-        pair.client.chat(body, media_payload="MEDIA_PAYLOAD_SOURCE")
 
 
 @on("smollm2", "mistral")

@@ -136,10 +136,10 @@ def test_context_length(sidecar):
 
 def test_images_far_over_the_context_are_refused_before_their_pixels(sidecar):
     body = look(*[picture((3000, 3000), "L", "png")] * 4, mm_payload="tensors")
-    error = refused(sidecar, body, "images take", media_payload="MEDIA_PAYLOAD_TENSORS")
+    error = refused(sidecar, body, "and sounds take", media_payload="MEDIA_PAYLOAD_TENSORS")
     assert error.reason == "LIMIT_EXCEEDED"
     Image.new("P", (3000, 3000)).save(gif := io.BytesIO(), "gif")
-    refused(sidecar, look(*[gif.getvalue()] * 2), "images take")
+    refused(sidecar, look(*[gif.getvalue()] * 2), "and sounds take")
 
 
 def test_a_named_host_and_its_redirects_work(sidecar, host):

@@ -24,7 +24,7 @@ def add_flags(flags: Flags) -> None:
     add = flags.section("generating", GenerationSettings)
     add("--require-gpu", None, "fail at start if there is no GPU")
     add("--max-concurrency", "N", "calls that may be open at once", type=count)
-    add("--max-decoded-pixels", "N", "pixels in an image's source", type=count)
+    add("--max-decoded-pixels", "N", "pixels in an image's source, or in a frame", type=count)
     add("--max-choices", "N", "choices that all open calls may have", type=count)
     add(
         "--idle-unload",

@@ -51,7 +51,9 @@ def add_flags(flags: Flags) -> None:
     add("--max-slow-text-mb", "MIB", "text to truncate with the stock tokenizer", type=size)
     add("--max-reply-mb", "MIB", "its reply", type=size)
     add("--max-image-pixels", "N", "pixels in an image; or set VLLM_MAX_IMAGE_PIXELS", type=count)
-    add("--max-decoded-pixels", "N", "pixels in an image that has to be decoded", type=count)
+    add("--max-decoded-pixels", "N", "pixels in an image to decode, or in a frame", type=count)
+    add("--max-clip-seconds", "SECONDS", "a clip's length", type=size)
+    add("--max-clip-frames", "N", "a clip's frames", type=count)
     add("--max-media-mb", "MIB", "bytes downloaded from its media URLs", type=size)
     add("--media-timeout", "SECONDS", "time for a download", type=size)
     add(

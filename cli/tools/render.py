@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 SUMMARY = "render saved requests and show their tokens"
 USAGE = "[FILE] (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
 DESCRIPTION = """\
-Shows each prompt with its token boundaries, image spans, salt and adapter. FILE, or standard input,
+Shows each prompt with its token boundaries, media spans, salt and adapter. FILE, or standard input,
 holds chat, completion, Anthropic or Responses requests, as JSON or JSON Lines. Exits with 1 if any
 is unreadable or refused."""
 

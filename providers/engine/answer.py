@@ -53,7 +53,9 @@ class Answer:
             names = ", ".join([*model.info.served_names, *adapters])
             message = f"There is no model or adapter {request.model!r} here. There are: {names}."
             raise RequestError(message, "model", Reason.MODEL_NOT_FOUND)
-        self._adapter = adapter_for(adapters, request.model, ["image"] if request.images else [])
+        self._adapter = adapter_for(
+            adapters, request.model, {one.modality for one in request.media}
+        )
         with blaming_the_request():
             self._params = sampling_params(model, request)
             reserve_choices(self._params.n)

@@ -12,7 +12,7 @@ from ...core.requests import Json
 from ..upstream.stock.refusals import blaming_the_request
 from .model import EngineModel
 
-_IMAGE_THREAD = ThreadPoolExecutor(1)
+_MEDIA_THREAD = ThreadPoolExecutor(1)
 
 
 async def engine_input(model: EngineModel, request: GenerationRequest) -> Json:
@@ -20,9 +20,9 @@ async def engine_input(model: EngineModel, request: GenerationRequest) -> Json:
         renderer = model.serving.online_renderer.renderer
         renderer.validate_token_ids(request.token_ids, parameter="prompt.token_ids")
         validate_cache_salt(request.cache_salt)
-        if not request.images:
+        if not request.media:
             return tokens_input(request.token_ids, cache_salt=request.cache_salt)
-        if model.images is None:
-            raise RequestError("This model takes no images.", "prompt.features")
+        if model.media is None:
+            raise RequestError("This model takes only text.", "prompt.features")
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_IMAGE_THREAD, model.images.engine_input, request)
+        return await loop.run_in_executor(_MEDIA_THREAD, model.media.engine_input, request)

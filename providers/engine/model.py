@@ -11,14 +11,14 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from ...core.errors import FatalError
-from ...core.requests import IMAGE_MODALITIES
-from ...core.settings import GenerationSettings
+from ...core.settings import GenerationSettings, Limits
 from ..loading import stock
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_flags
+from ..media.decoders import require_decoders
 from ..upstream.blocks.hash_settings import hashing_of_engine
 from ..upstream.generation.api_servers import ApiServers
-from .images import Images
+from .media_inputs import MediaInputs
 
 log = logging.getLogger(__name__)
 
@@ -57,9 +57,13 @@ class EngineModel:
         self.info = describe(self.serving, hash_model)
         self.info.hashing = hashing_of(flags, self.config)
         self.parsers = self.serving.app_state.online_derenderer
-        modality = next((one for one in IMAGE_MODALITIES if one in self.info.modalities), None)
-        online, most_pixels = self.serving.online_renderer, settings.max_decoded_pixels
-        self.images = Images(online, modality, most_pixels) if modality else None
+        online, limits = (
+            self.serving.online_renderer,
+            Limits(max_decoded_pixels=settings.max_decoded_pixels),
+        )
+        require_decoders(online.renderer)
+        modalities = [one for one in self.info.modalities if one != "text"]
+        self.media = MediaInputs(online, modalities, limits) if modalities else None
 
     def start_engine(self) -> AsyncLLM:
         """Blocks until the weights are loaded."""

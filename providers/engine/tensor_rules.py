@@ -1,6 +1,6 @@
 """Tells whether tensors could be this model's for a span. Wrong ones would kill the engine.
 
-The rules are learnt at start, from what the real processor makes of a few images.
+The rules are learnt at start, from what the real processor makes of a few items.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 from vllm.multimodal.inputs import MultiModalFlatField, MultiModalKwargsItem
 
 Sample = tuple[MultiModalKwargsItem, int]
-"""An image's tensors, and the number of embeddings in its span."""
+"""An item's tensors, and the number of embeddings in its span."""
 
 
 class TensorRules:
@@ -27,9 +27,11 @@ class TensorRules:
         for name, value in self._always.items():
             if facts.get(name) != value:
                 return f"{name} is {facts.get(name)}, where the processor gives {value}"
-        for name in item.keys() & {"image_grid_thw", "grid_thws"}:
+        for name in item.keys() & {"image_grid_thw", "video_grid_thw", "grid_thws"}:
             frames, *sides = item[name].data.tolist()
-            if frames != 1 or any(side % self._merge_size for side in sides):
+            if (frames != 1 and name != "video_grid_thw") or any(
+                side % self._merge_size for side in sides
+            ):
                 return f"{name} is not a grid of merged patches"
         return None
 
@@ -53,6 +55,10 @@ def _facts(item: MultiModalKwargsItem, embeddings: int) -> dict[str, object]:
         elif not data.is_floating_point() and data.numel() <= 4:  # A grid, or a count of tiles.
             facts[f"the product of {key} for each token"] = Fraction(int(data.prod()), embeddings)
             facts[f"whether {key} is within bounds"] = bool(((data > 0) & (data < 1 << 15)).all())
+        elif data.numel() <= 4:  # Such as the seconds between two frames, which enter positions.
+            facts[f"whether {key} is within bounds"] = bool(((data > 0) & (data < 1 << 10)).all())
+        elif not data.is_floating_point() and data.dtype is not torch.uint8:  # Those are pixels.
+            facts[f"whether {key} is a mask"] = bool(((data == 0) | (data == 1)).all())
         facts |= {f"dimension {index} of {key}": size for index, size in sizes.items()}
     if not grows:
         facts["the number of embeddings"] = embeddings

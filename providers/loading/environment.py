@@ -41,6 +41,7 @@ _NOISY_LOGGERS = (
     "torch._library.triton",
     "torch.utils.cpp_extension",
     "torch.utils.flop_counter",
+    "vllm.multimodal.media.audio",  # For each sound, that torchcodec is not there.
     "vllm.model_executor.layers.fused_moe.config",
     "vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe",
     "vllm.model_executor.layers.fused_moe.oracle.mxfp4",

@@ -21,8 +21,10 @@ from ...core.errors import RequestError
 from ...core.limits import past_limit
 from ...core.settings import Limits
 from ...core.supervision import HEAVY, Supervisor
+from ..upstream.media.unread_file import FRAME_LIST_HEAD, FRAME_LIST_TYPE, File, UnreadFile, load
 from ..upstream.stock.refusals import blaming_the_request
 from ..upstream.stock.threadless import run_threadless
+from .decoding_limits import check_before_decoding
 from .download import Downloads
 from .image_files import pixel_count
 
@@ -33,11 +35,10 @@ FOLLOWS = {
     ],
 }
 
-File = bytes | str
-"""A media file's bytes. For a clip or a sound, perhaps its data URL, whose type matters."""
-ImageReader = Callable[[ImageMediaIO], MediaIO]
-"""Gives the loader to use in place of vLLM's."""
+Readers = dict[str, Callable[[Any], MediaIO]]
+"""By modality, what gives the loader to use in place of vLLM's."""
 
+_LONGEST_NAME = 200
 _SECONDS_A_PIXEL = 3e-8
 # vLLM builds connectors deep inside its own calls, and passes them nothing of ours.
 _CURRENT: ContextVar["RequestMedia"] = ContextVar("media")
@@ -49,16 +50,12 @@ class RequestMedia:
     def __init__(self, limits: Limits, supervisor: Supervisor | None = None) -> None:
         self.limits, self.supervisor = limits, supervisor or Supervisor()
         self.attachments: Mapping[str, bytes] = {}
-        self.image_reader: ImageReader | None = None
+        self.readers: Readers = {}
         self.cache_salt: str | None = None
         self.files = defaultdict[str, list[Any]](list)
         """Each `File` of an "image", a "video" or an "audio", in the order of the messages."""
-        self.image_uuids: list[str | None] = []
-        """Of the images, if any has one."""
-
-    @property
-    def image_files(self) -> list[bytes]:
-        return self.files["image"]
+        self.uuids: dict[str, list[str | None]] = {}
+        """By modality, if any of its items has one."""
 
     @cached_property
     def downloads(self) -> Downloads:
@@ -68,11 +65,9 @@ class RequestMedia:
         """For another request of the same job."""
         return RequestMedia(self.limits, self.supervisor)
 
-    def begin_render(
-        self, attachments: Mapping[str, bytes], image_reader: ImageReader | None
-    ) -> None:
+    def begin_render(self, attachments: Mapping[str, bytes], readers: Readers | None) -> None:
         """Makes vLLM's connectors in this task serve this request."""
-        self.attachments, self.image_reader, self.image_uuids = attachments, image_reader, []
+        self.attachments, self.readers, self.uuids = attachments, readers or {}, {}
         self.files.clear()
         _CURRENT.set(self)
 
@@ -83,6 +78,12 @@ class RequestMedia:
             what += f", and the limit is {limits.max_decoded_pixels}"
             raise past_limit(what, "--max-decoded-pixels", "image_url")
         self.supervisor.expect(pixels * _SECONDS_A_PIXEL)
+
+    def decode(self, item: UnreadFile, budget: Any) -> Any:
+        """What vLLM's loader makes of a clip or a sound, if that is within the limits."""
+        check_before_decoding(item.modality, item.file, self.limits, self.supervisor)
+        with blaming_the_request():
+            return item.decoded(budget)
 
     def is_at_hand(self, url: str) -> bool:
         """Whether the URL can be read with no wait."""
@@ -104,11 +105,13 @@ class Connector(MediaConnector):
         if not media.is_at_hand(url):
             raise RuntimeError("vLLM's blocking download would pass by the address guard")
         loader, kind = _loader_for(media, media_io), _kind_of(media_io)
-        file = media.attachments[url] if url.startswith("attachment:") else None
+        # vLLM puts the head of a data URL before the `data` of an `input_audio` part.
+        name = url.rpartition(",")[2] if kind == "audio" and len(url) < _LONGEST_NAME else url
+        file = media.attachments.get(name) if name.startswith("attachment:") else None
         # Or the stock path would be tried too, and decode all the files before this one.
         with blaming_the_request():
             item = super().load_from_url(url, loader) if file is None else loader.load_bytes(file)
-        media.files[kind].append(item.original_bytes if kind == "image" else file or url)
+        media.files[kind].append(item.original_bytes if kind == "image" else loader.file)
         return item
 
     async def load_from_url_async(self, url: str, media_io: MediaIO, **options: Any) -> Any:
@@ -185,11 +188,38 @@ class DecodingImageIO(FileIO):
         return self._loader.load_bytes(data)
 
 
-def _loader_for(media: RequestMedia, stock: MediaIO) -> MediaIO:
-    if isinstance(stock, ImageMediaIO):
-        return media.image_reader(stock) if media.image_reader else DecodingImageIO(stock, media)
-    media.supervisor.expect(HEAVY)
-    return stock
+class UnreadIO(FileIO):
+    """Loads one clip or sound, and leaves it undecoded."""
+
+    file: File
+
+    def __init__(self, loader: MediaIO) -> None:
+        self._loader = loader
+
+    def load_base64(self, media_type: str, data: str) -> Any:
+        if media_type.lower() == FRAME_LIST_TYPE and isinstance(self._loader, VideoMediaIO):
+            return self.load_bytes(FRAME_LIST_HEAD + data)
+        return super().load_base64(media_type, data)
+
+    def load_bytes(self, data: File) -> Any:
+        self.file = data
+        return UnreadFile(_kind_of(self._loader), data, self._loader)
+
+
+class _DecodingIO(UnreadIO):
+    """vLLM's loader of a clip or a sound, within the limits."""
+
+    def load_bytes(self, data: File) -> Any:
+        self.file, media = data, _CURRENT.get()
+        media.supervisor.expect(HEAVY)
+        check_before_decoding(_kind_of(self._loader), data, media.limits, media.supervisor)
+        return load(self._loader, data)
+
+
+def _loader_for(media: RequestMedia, stock: MediaIO) -> Any:
+    if reader := media.readers.get(kind := _kind_of(stock)):
+        return reader(stock)
+    return DecodingImageIO(stock, media) if kind == "image" else _DecodingIO(stock)
 
 
 def _kind_of(loader: MediaIO) -> str:

@@ -8,8 +8,9 @@ from vllm.renderers import BaseRenderer
 from vllm.renderers.chat_utils import parse_chat_messages
 
 from ...core.requests import Json
+from ..upstream.media.unread_file import File
 from ..upstream.stock.refusals import blaming_the_request
-from .connector import File, RequestMedia
+from .connector import Readers, RequestMedia
 
 _PART_TYPES = {"image": "image_url", "video": "video_url", "audio": "audio_url"}
 
@@ -25,7 +26,7 @@ def files_of_items(
     """Each item with its file. There are none for embeddings, or for the chunks of a clip."""
     if type(items) is not list:  # Embeddings, joined into one tensor.
         return [(items, None)] * count
-    files = media.files[_kind_of_file(modality)]
+    files = media.files[kind_of_file(modality)]
     has_file = [
         item is not None and (modality != "vision_chunk" or item["type"] == "image")
         for item in items
@@ -36,13 +37,17 @@ def files_of_items(
 
 
 def load_again(
-    files: list[tuple[str, File]], renderer: BaseRenderer, options: Json | None, media: RequestMedia
+    files: list[tuple[str, File]],
+    renderer: BaseRenderer,
+    options: Json | None,
+    media: RequestMedia,
+    readers: Readers | None = None,
 ) -> list[Any]:
     """Takes each file with its modality. vLLM reads them as it would a message with those files."""
     items: dict[tuple[str, File], Any] = {}
     for modality in dict(files):
         distinct = list(dict.fromkeys(one for one in files if one[0] == modality))
-        arguments = modality, [file for _, file in distinct], renderer, options
+        arguments = modality, [file for _, file in distinct], renderer, options, readers
         loaded = copy_context().run(_load, *arguments, media.for_next_request())
         items.update(zip(distinct, loaded, strict=True))
     return [items[one] for one in files]
@@ -53,20 +58,21 @@ def _load(
     files: list[File],
     renderer: BaseRenderer,
     options: Json | None,
+    readers: Readers | None,
     media: RequestMedia,
 ) -> list[Any]:
-    key, attachments, parts = _PART_TYPES[_kind_of_file(modality)], dict[str, bytes](), []
+    key, attachments, parts = _PART_TYPES[kind_of_file(modality)], dict[str, bytes](), []
     for file in files:
         if isinstance(file, str) or file[:5].lower() == b"data:":
             url = file if isinstance(file, str) else file.decode()
         else:
             attachments[url := f"attachment:{len(attachments)}"] = file
         parts.append({"type": key, key: {"url": url}})
-    media.begin_render(attachments, None)
+    media.begin_render(attachments, readers)
     messages = [{"role": "user", "content": parts}]
     with blaming_the_request():
         return parse_chat_messages(messages, renderer.model_config, "openai", options)[1][modality]
 
 
-def _kind_of_file(modality: str) -> str:
+def kind_of_file(modality: str) -> str:
     return "image" if modality == "vision_chunk" else modality

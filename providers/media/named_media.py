@@ -18,13 +18,14 @@ from vllm.renderers.inputs.preprocess import extract_target_prompt
 
 from ...core.errors import Reason, RequestError
 from ...core.json_text import check_is_text
-from ...core.requests import IMAGE_MODALITIES, Json
+from ...core.requests import Json
 from ...core.supervision import HEAVY
 from ..upstream.media.media_hashes import hashes_of_uuids, is_processed
 from ..upstream.media.pixelless_image import is_pixelless, needs_decoding
-from .connector import File, RequestMedia, current_media
+from ..upstream.media.unread_file import File, UnreadFile
+from .connector import Readers, RequestMedia, current_media
 from .image_files import is_damaged, pixel_count
-from .item_files import digest_of, files_of_items, load_again
+from .item_files import digest_of, files_of_items, kind_of_file, load_again
 from .shared_files import FileFacts, SharedFiles, Size
 
 FOLLOWS = {
@@ -69,7 +70,7 @@ class NamedMedia:
             with names.keeping_new_files():
                 names.put_first_files_into(target)
                 engine_input = await process(prompt, *arguments, **options)
-            names.report_images(with_files=True)
+            names.report(with_files=True)
             return names.with_vllms_hashes(engine_input)
 
         renderer.process_for_engine_async = process_with_names
@@ -134,9 +135,20 @@ class Names:
     def first_sizes(self, sent: list[Size | None]) -> list[Any]:
         """The images' sizes, where each uuid stands for its first image."""
         sizes = sent.copy()
-        for item in self._items:
+        for item in self._of("image"):
             sizes[item.index] = item.kept.size if item.kept else sent[self._first[item.name].index]
         return sizes
+
+    def first_items(
+        self, modality: str, options: Json, readers: Readers
+    ) -> list[tuple[NamedItem, Any]]:
+        """Each clip or sound that has a uuid, and what `readers` make of the uuid's first file."""
+        items = self._of(modality)
+        others = [item for item in items if item.own_digest != self._first_digest(item)]
+        files = [(modality, self._first_file(item)) for item in others]
+        loaded = load_again(files, self._renderer, options, self._media, readers)
+        firsts = {item.index: one for item, one in zip(others, loaded, strict=True)}
+        return [(item, firsts.get(item.index, item.loaded)) for item in items]
 
     def put_first_files_into(self, prompt: Json) -> None:
         """Prepares a prompt whose images are decoded for the processor.
@@ -180,19 +192,23 @@ class Names:
             raise
         self._keep_new_files()
 
-    def report_images(self, with_files: bool) -> None:
-        """Tells the request's `RequestMedia` the images' uuids, and perhaps their first files."""
-        media = self._media
-        media.image_uuids = self._uuids.get("image") or self._uuids.get("vision_chunk") or []
-        images = [item for item in self._items if item.modality in IMAGE_MODALITIES]
-        if with_files and all(item.kept or item.own_file for item in images):
-            for item in images:  # In order, so the files before each one are in their places.
+    def report(self, with_files: bool) -> None:
+        """Tells the request's `RequestMedia` the items' uuids, and perhaps their first files."""
+        self._media.uuids = self._uuids
+        if with_files and all(item.kept or item.own_file for item in self._items):
+            for item in self._items:  # In order, so the files before each one are in their places.
                 replaced = slice(item.index, item.index + bool(item.own_file))
-                media.image_files[replaced] = [self._first_file(item)]
+                self._media.files[kind_of_file(item.modality)][replaced] = [self._first_file(item)]
+
+    def _of(self, modality: str) -> list[NamedItem]:
+        return [item for item in self._items if item.modality == modality]
 
     def _keep_new_files(self) -> None:
         for item in self._first.values():
-            if item.own_file and not item.kept and not needs_decoding(item.loaded):
+            is_unjudged = needs_decoding(item.loaded) or (
+                type(item.loaded) is UnreadFile and not item.loaded.was_taken
+            )
+            if item.own_file and not (item.kept or is_unjudged):
                 file = item.own_file.encode() if isinstance(item.own_file, str) else item.own_file
                 facts = FileFacts(item.own_digest, _size_of(item), not is_pixelless(item.loaded))
                 self._files.add(item.name, file, facts)

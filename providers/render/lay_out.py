@@ -10,13 +10,13 @@ from vllm.renderers.inputs.preprocess import extract_target_prompt
 
 from ...core.requests import Json, Payload
 from ...core.supervision import HEAVY
-from ..media.connector import ImageReader
+from ..media.connector import Readers
 from ..media.named_media import NamedMedia, Names
 from ..upstream.calls.paused_call import PromptSpec
 from .run import Run
 
 if TYPE_CHECKING:
-    from .fast.images.layout import ImageLayout
+    from .fast.media.layout import MediaLayout
 
 FOLLOWS = {
     "inline": [
@@ -35,14 +35,14 @@ _ONLY_TEXT = {"prompt", "prompt_token_ids"}
 
 class LayoutStage:
     def __init__(
-        self, renderer: BaseRenderer, named: NamedMedia | None, fast: "ImageLayout | None"
+        self, renderer: BaseRenderer, named: NamedMedia | None, fast: "MediaLayout | None"
     ) -> None:
         self._renderer, self._named, self._fast = renderer, named, fast
         self._has_encoder = renderer.model_config.is_encoder_decoder
 
-    def image_reader(self, run: Run) -> ImageReader | None:
-        """The fast path needs only the images' headers, so they must not be decoded before it."""
-        return self._fast.header_reader if self._fast and "image_layout" in run.paths else None
+    def readers(self, run: Run) -> Readers:
+        """The fast paths need few files decoded, so none must be decoded before them."""
+        return self._fast.readers(run) if self._fast else {}
 
     def lay_out(self, prompt: Json, spec: PromptSpec, payload: Payload, run: Run) -> Json:
         """Gives vLLM's input for an engine."""
@@ -57,7 +57,7 @@ class LayoutStage:
         with names.keeping_new_files() if names else nullcontext():
             engine_input = self._with_media(prompt, names, spec, payload, run)
         if names:
-            names.report_images(with_files=payload == "source")
+            names.report(with_files=payload == "source")
         run.report.seconds["media"] = perf_counter() - start
         return engine_input
 
@@ -65,19 +65,21 @@ class LayoutStage:
         self, prompt: Json, names: Names | None, spec: PromptSpec, payload: Payload, run: Run
     ) -> Json:
         target = extract_target_prompt(self._renderer.model_config, prompt)
-        if self._fast:
+        if self._fast and (paths := self._fast.paths_for(target, run)):
             arguments = target, names, spec.tokenize_params, payload, run
-            if engine_input := run.attempt("image_layout", self._fast.lay_out, *arguments):
+            if engine_input := run.attempt(paths[0], self._fast.lay_out, *arguments):
+                for path in paths[1:]:
+                    run.used(path)
                 return engine_input
         run.media.supervisor.expect(HEAVY)
         if self._fast:
-            target["multi_modal_data"] = self._fast.with_pixels(target["multi_modal_data"], run)
+            target["multi_modal_data"] = self._fast.decoded(target["multi_modal_data"], run)
         target["prompt_token_ids"] = list(target["prompt_token_ids"][:])
         if names:
             names.put_first_files_into(target)
         engine_input = self._stock(prompt, spec)
-        if self._fast and payload == "tensors":
-            self._fast.learn_tensor_size(engine_input)
+        if self._fast and self._fast.images and payload == "tensors":
+            self._fast.images.learn_tensor_size(engine_input)
         return names.with_vllms_hashes(engine_input) if names else engine_input
 
     def _stock(self, prompt: Json, spec: PromptSpec) -> Json:

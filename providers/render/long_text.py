@@ -28,6 +28,7 @@ _COUNTED_CHARS = 4096
 """Harmony takes time in the square of a word's length."""
 _SHORTEST_TO_COUNT_CHARS = 1 << 17
 _MOST_SECONDS_A_CHARACTER = 3e-7
+_SECONDS_A_SLOW_TOKEN = 3e-6
 _FAR_OVER = 1.1
 """A prompt that is less over is left to vLLM, whose refusal gives its length."""
 _CHARS_A_TOKEN_WORTH_COUNTING = 6
@@ -37,9 +38,15 @@ class PromptEncoder:
     """Encodes the texts of one prompt, and refuses it once they are sure to be too long."""
 
     def __init__(
-        self, encode: Encode, context: float, media: RequestMedia, count_limit: float | None
+        self,
+        encode: Encode,
+        context: float,
+        media: RequestMedia,
+        count_limit: float | None,
+        may_cut: bool = True,
     ) -> None:
-        """`count_limit` is as in `Run`."""
+        """`count_limit` is as in `Run`. With `may_cut`, a long text is counted in parts."""
+        self._cuts = may_cut and count_limit is not None
         self._encode, self._context, self._media = encode, context, media
         self._count_limit = count_limit
         self._most_tokens = context if self._count_limit is None else self._count_limit
@@ -47,11 +54,17 @@ class PromptEncoder:
 
     def encode(self, text: str) -> bytes:
         self.check(text)
-        if self._count_limit is None or len(text) <= _PART_CHARS:
+        if not self._cuts or len(text) <= _PART_CHARS:
             ids = self._encode(text)
         else:
             ids = _encode_in_parts(text, self._encode, self._media.limits)
         self._tokens += len(ids) // 4
+        return ids
+
+    def made_slowly(self, ids: bytes) -> bytes:
+        """Counts IDs that a slow tokenizer has made of a checked text, and gives them back."""
+        self._tokens += len(ids) // 4
+        self._media.supervisor.expect(len(ids) // 4 * _SECONDS_A_SLOW_TOKEN)
         return ids
 
     def check(self, text: str) -> None:

@@ -25,6 +25,7 @@ from ..loading.adapters import as_request
 from ..loading.describe import describe, hashing_of
 from ..loading.flags import parse_render_flags
 from ..loading.optional import if_possible, needed_for, unavailable
+from ..media.decoders import require_decoders
 from ..media.urls import has_uuids
 from ..upstream.followed.known_code import require_known
 from ..upstream.stock.serving import tokenize_limit
@@ -74,6 +75,7 @@ class Model:
         load = _load_for_one_thread if settings.fast_paths else stock.load_serving
         self.stock = load(config, flags, hash_model)
         renderer = self.stock.online_renderer.renderer
+        require_decoders(renderer)
         self._tokenize_limit = tokenize_limit(self.stock)
         self._guard(renderer, count_limit=None)
         if settings.models:
@@ -111,8 +113,8 @@ class Model:
     async def render(self, request: RenderRequest, run: Run) -> list[Rendered]:
         """Renders a request. A count has no limit on the context, unless it is to be truncated.
 
-        Then it first gets the real context, since truncation depends on that. Any refusal leads to
-        a try without it, since vLLM refuses a length in many different words.
+        A count to be truncated first gets the real context, which decides the cut. Any refusal
+        leads to a try without it, since vLLM refuses a length in many different words.
         """
         if self._refuses_uuids and has_uuids(self.reader.plain_body(request)):
             raise unavailable("Media with a uuid")

@@ -8,10 +8,11 @@ from vllm.sampling_params import SamplingParams
 from ...core.errors import RequestError
 from ...core.limits import check_reply_size, check_value_count
 from ...core.packed_ids import PackedIds
-from ...core.requests import IMAGE_MODALITIES, RenderRequest
+from ...core.requests import RenderRequest
 from ...core.results import Rendered
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
+from ..media.item_files import kind_of_file
 from ..upstream.stock.refusals import blaming_the_request
 from .parsed import Parsed
 from .run import Run
@@ -48,9 +49,10 @@ class OptionalFields:
             if result.features and parsed.payload in ("none", "source"):
                 result.features["mm_metadata"] = None
             if result.features and parsed.payload in ("source", "tensors"):
-                result.uuids = run.media.image_uuids
+                result.uuids = run.media.uuids
             if result.features and parsed.payload == "source":
-                check_reply_size(sum(map(len, run.media.image_files)), self._limits)
+                size = sum(len(file) for files in run.media.files.values() for file in files)
+                check_reply_size(size, self._limits)
                 _add_sources(result, settings, run.media)
 
     def _token_strings(self, result: Rendered) -> list[str]:
@@ -65,14 +67,15 @@ class OptionalFields:
 
 def _add_sources(result: Rendered, settings: Any, media: RequestMedia) -> None:
     assert result.features
-    counts = {modality: len(some) for modality, some in result.features["mm_hashes"].items()}
-    if not any(counts == {modality: len(media.image_files)} for modality in IMAGE_MODALITIES):
-        raise RequestError(
-            "MEDIA_PAYLOAD_SOURCE is for images that come with a URL or bytes. "
-            "Ask for MEDIA_PAYLOAD_TENSORS.",
-            "options.media_payload",
-        )
-    result.sources = media.image_files
+    for modality, hashes in result.features["mm_hashes"].items():
+        if len(files := media.files[kind_of_file(modality)]) != len(hashes):
+            raise RequestError(
+                "MEDIA_PAYLOAD_SOURCE is for images, clips and sounds that come with a URL or "
+                "bytes. Ask for MEDIA_PAYLOAD_TENSORS.",
+                "options.media_payload",
+            )
+        sources = [file.encode() if isinstance(file, str) else file for file in files]
+        result.sources = result.sources | {modality: sources}
     result.mm_processor_kwargs = vars(settings).get("mm_processor_kwargs")
     result.media_io_kwargs = vars(settings).get("media_io_kwargs")
 

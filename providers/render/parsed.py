@@ -42,7 +42,8 @@ class Parsed(msgspec.Struct):
     def truncates(self) -> bool:
         fields = vars(self.request_model)
         return (
-            fields.get("truncation") == "auto" or fields.get("truncate_prompt_tokens") is not None
+            fields.get("truncation", "disabled") != "disabled"
+            or fields.get("truncate_prompt_tokens") is not None
         )
 
     def messages_for_vllm(self, spec: "PromptSpec") -> list[Any]:

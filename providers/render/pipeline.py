@@ -47,7 +47,7 @@ class Pipeline:
     async def _run_stages(
         self, stages: "Stages", request: RenderRequest, run: Run
     ) -> list[Rendered]:
-        run.media.begin_render(request.attachments, stages.layout.image_reader(run))
+        run.media.begin_render(request.attachments, stages.layout.readers(run))
         parsed = await self._reader.read(request, run)
         run.media.cache_salt = parsed.cache_salt
         with parsed.cached:

@@ -12,6 +12,7 @@ from tokenside.v1 import request_pb2 as pb
 from ...core.requests import Api, BlockHashing, Json, Payload, RenderRequest
 from ...core.samples import TEXT, text_samples
 from ...core.settings import Limits
+from ..media.sample_files import sample_clip, sample_sound
 from .typed import TypedChat
 
 _TURNS = ("user", "assistant") * 2 + ("user",)
@@ -127,6 +128,19 @@ def image_checks(thorough: bool, most: int, payload: Payload = "none") -> list[R
         parts.insert(1, {"type": "text", "text": "What differs?"})
         requests.append(_request({"messages": [{"role": "user", "content": parts}]}, payload))
     return requests
+
+
+def clip_and_sound_checks(modality: str, most: int) -> list[RenderRequest]:
+    """One item, and two together."""
+    if modality == "video":
+        files = [sample_clip(96, 64, 9), sample_clip(130, 210, 4)]
+    else:
+        files = [sample_sound(1.37, 22_050), sample_sound(0.8, 16_000)]
+    kind, question = f"{modality}_url", {"type": "text", "text": "What is this?"}
+    urls = [f"data:;base64,{pybase64.b64encode_as_string(file)}" for file in files]
+    parts = [{"type": kind, kind: {"url": url}} for url in urls]
+    contents = [[parts[0], question], [*parts[:most], question]]
+    return [_request({"messages": [{"role": "user", "content": one}]}, "none") for one in contents]
 
 
 def _image(size: tuple[int, int], index: int) -> Json:

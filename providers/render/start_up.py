@@ -9,14 +9,21 @@ from msgspec.structs import replace
 from PIL import Image
 
 from ...core.errors import RequestError, explain
-from ...core.fast_paths import ALL_PATHS, with_dependents
+from ...core.fast_paths import ALL_PATHS, LAYOUT_PATHS, with_dependents
 from ...core.requests import RenderRequest
 from ...core.settings import Limits
 from ..media.connector import RequestMedia
 from .check import Answer, judge
 from .model import Model
 from .run import Run
-from .samples import image_checks, resuming_checks, text_checks, tool_item_checks, typed_checks
+from .samples import (
+    clip_and_sound_checks,
+    image_checks,
+    resuming_checks,
+    text_checks,
+    tool_item_checks,
+    typed_checks,
+)
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +42,10 @@ async def check_fast_paths(model: Model) -> dict[str, str]:
     check.off = with_dependents(check.off)
     for path in {"tokenizer", "reply", "template", "history", "block_hashes"} - used:
         check.off.setdefault(path, "the start-up check rendered no request that takes it")
-    if "image" in model.info.modalities and "inline" not in check.off:
-        await _check_images(model, check)
+    for modality, path in LAYOUT_PATHS.items() if "inline" not in check.off else ():
+        # With its own path off, a modality's items still go through `inline`.
+        if modality in model.info.modalities and (modality == "image" or path not in check.off):
+            await _check_layout(model, modality, check)
     return with_dependents(check.off)
 
 
@@ -47,6 +56,9 @@ async def warm_up(model: Model) -> None:
     if "image" in model.info.modalities:
         Image.init()  # Pillow imports most of its decoders when it first meets a rare file.
         requests += image_checks(False, 1) + image_checks(False, 1, "tensors")
+    for modality in ("video", "audio"):
+        if LAYOUT_PATHS[modality] in paths:
+            requests += clip_and_sound_checks(modality, 1)[:1]
     for request in requests:
         with suppress(RequestError):
             await model.pipeline.render(request, Run(paths, RequestMedia(model.settings.limits)))
@@ -91,20 +103,23 @@ class _Check:
         return None if isinstance(outcome, int) else runs[0]
 
 
-async def _check_images(model: Model, check: _Check) -> None:
-    layout, media = model.fast.layout, model.stock.model_config.multimodal_config
-    thorough = bool(layout and (not layout.family.tested or media.mm_processor_kwargs))
-    most = model.stock.online_renderer.renderer.mm_processor.info.allowed_mm_limits["image"]
+async def _check_layout(model: Model, modality: str, check: _Check) -> None:
+    path, images = LAYOUT_PATHS[modality], model.fast.layout and model.fast.layout.images
+    has_options = model.stock.model_config.multimodal_config.mm_processor_kwargs
+    most = model.stock.online_renderer.renderer.mm_processor.info.allowed_mm_limits[modality]
+    is_image = modality == "image"
+    thorough = is_image and bool(images and (not images.family.tested or has_options))
+    requests = image_checks(thorough, most) if is_image else clip_and_sound_checks(modality, most)
     rendered = 0
-    for request in image_checks(thorough, most):
+    for request in requests:
         if run := await check.compare(request):
             rendered += 1
-            if "image_layout" not in run.report.fast_paths:
-                check.off.setdefault("image_layout", "this model's layout needs its processor")
-            if "image_layout" in check.off:
+            if path not in run.report.fast_paths:
+                check.off.setdefault(path, "this model's layout needs its processor")
+            if path in check.off:
                 return
     if rendered < (2 if thorough else 1):
-        check.off.setdefault("image_layout", "the start-up check could not render its images")
+        check.off.setdefault(path, "the start-up check could not render its samples")
 
 
 def _reason(path: str, runs: list[Run]) -> str:

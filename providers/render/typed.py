@@ -136,16 +136,15 @@ def _parts(message: pb.Message, where: str, attachments: dict[str, bytes]) -> It
             case "text":
                 yield {"type": "text", "text": part.text}
             case "media":
-                yield _image(part.media, f"{field}.media", attachments)
+                yield _media(part.media, f"{field}.media", attachments)
             case _:
                 raise RequestError(f"{field} is empty. Set text or media.", field)
 
 
-def _image(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
-    if media.modality not in ("", "image"):
+def _media(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
+    if media.modality not in ("", "image", "video", "audio"):
         raise RequestError(
-            f'{field}.modality is {media.modality!r}. It must be "image"; '
-            "send audio and video in openai_json.",
+            f'{field}.modality is {media.modality!r}. It must be "image", "video" or "audio".',
             f"{field}.modality",
         )
     url = media.url
@@ -154,9 +153,10 @@ def _image(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
         attachments[url] = data
     if not url:
         raise RequestError(f"{field} has no source. Set url or data.", field)
-    part: Json = {"type": "image_url", "image_url": {"url": url}}
+    kind = f"{media.modality or 'image'}_url"
+    part: Json = {"type": kind, kind: {"url": url}}
     if media.detail:
-        part["image_url"]["detail"] = media.detail
+        part[kind]["detail"] = media.detail
     if media.HasField("uuid"):
         part["uuid"] = media.uuid
     return part

@@ -10,7 +10,9 @@ def rebound(function: Any, **replacements: object) -> Callable[..., Any]:
     if missing := replacements.keys() - set(function.__code__.co_names):
         raise AttributeError(f"{function.__qualname__} does not use {', '.join(missing)}")
     names = function.__globals__ | replacements
-    return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    twin = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def shallow_copy(original: Any, kind: type | None = None) -> Any:

@@ -60,7 +60,7 @@ class Auditor:
             return name, Verdict("unknown")
 
     async def _judge(self, answered: Answered, model: Model) -> Verdict:
-        job, image_files = answered.job, answered.media.image_files
+        job, image_files = answered.job, answered.media.files["image"]
         if sum(map(pixel_count, image_files)) > _MAX_PIXELS:
             raise _CannotTell
 

@@ -7,7 +7,7 @@ from google.protobuf.wrappers_pb2 import BytesValue
 from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from ...core.json_text import write, write_ids
-from ...core.requests import IMAGE_MODALITIES, Json
+from ...core.requests import Json
 from ...core.results import Digests, Features, Rendered, in_prompt_order
 from ...providers.upstream.stock.serving import REPLIES_HAVE_MASKS
 
@@ -91,8 +91,8 @@ def _add_features(prompt: RenderedPrompt, media: Features, result: Rendered) -> 
         if media["mm_metadata"] and (metadata := media["mm_metadata"][modality][index]):
             feature.metadata = pybase64.b64decode(metadata, validate=True)
         if result.sources:
-            feature.source = result.sources[index]
-        uuid = result.uuids[index] if result.uuids and modality in IMAGE_MODALITIES else None
+            feature.source = result.sources[modality][index]
+        uuid = result.uuids[modality][index] if modality in result.uuids else None
         if uuid is not None:
             feature.uuid = uuid
 

@@ -1,8 +1,10 @@
 """Tells the front when a job waits for a download, and ends one that is too heavy to run now."""
 
+import resource
 from asyncio import CancelledError
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from ...core.supervision import Supervisor, TooHeavy
 from ..ipc.channel import Channel
@@ -44,3 +46,16 @@ class JobSupervisor(Supervisor):
 
     def downloaded(self, size: int) -> None:
         self._channel.send(Downloaded(self._id, size))
+
+    @contextmanager
+    def memory_capped(self, more_bytes: int) -> Iterator[None]:
+        """The cap is on the whole process, in which nothing else runs meanwhile."""
+        usual, hard = resource.getrlimit(resource.RLIMIT_AS)
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        cap = pages * resource.getpagesize() + more_bytes
+        is_lower = usual == resource.RLIM_INFINITY or cap < usual
+        resource.setrlimit(resource.RLIMIT_AS, (cap if is_lower else usual, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, (usual, hard))

@@ -10,6 +10,7 @@ from PIL import Image
 from tokenside.v1 import render_pb2 as pb
 
 from .bodies import calls, chat, look, prose, result
+from .clips import asking, claiming, clip, part, with_fields
 
 _PROMPTS = ["Hi"] * 1024
 
@@ -70,6 +71,22 @@ def costly_requests():
             "--max-json-values",
         ),
         "A GIF of 13000 x 13000": (look(flat(13_000, "P", "gif")), "--max-decoded-pixels|reply"),
+        "A clip of 2 KB that claims 100 million frames": (
+            asking(part("video", claiming(10**8, clip(codec="libx264")))),
+            "--max-clip-frames",
+        ),
+        "The same claim in its sound track": (
+            asking(part("video", claiming(10**8, clip()))),
+            "--max-clip-frames",
+        ),
+        "A clip that claims 16000 x 16000": (
+            asking(part("video", b"YUV4MPEG2 W16000 H16000 F25:1 Ip A1:1 C420jpeg\nFRAME\n")),
+            "--max-decoded-pixels",
+        ),
+        "A clip that claims to last days": (
+            asking(part("video", with_fields(clip(codec="libx264"), b"stts", 12, 1 << 28))),
+            "--max-clip-seconds",
+        ),
         "Three flat PNGs of 3584 x 3584, with tensors": (
             look(*[flat(3584, "RGB", "png")] * 3),
             "--max-reply-mb",

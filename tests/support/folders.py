@@ -297,6 +297,8 @@ BUILDERS = {
     "glm4.6v": lambda path: _save(path, *vision_folders.glm4_6v(_TEXT)),
     "kimi-k2.5": lambda path: vision_folders.write_kimi(path, _TEXT),
     "qwen2.5-omni": lambda path: _save(path, *vision_folders.qwen2_5_omni(_TEXT)),
+    "onevision": lambda path: vision_folders.write_onevision(path, _TEXT),
+    "qwen2-audio": lambda path: vision_folders.write_qwen2_audio(path, _TEXT),
     "internvl": lambda path: vision_folders.write_internvl(path, _TEXT),
     "internvl-hf": lambda path: _save(path, *vision_folders.internvl_hf(_TEXT)),
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tokenside.client import CallError, RenderClient
+from tokenside.core.fast_paths import LAYOUT_PATHS
 from tokenside.providers.upstream.version import at_least
 
 from . import engine_hashes, folders
@@ -29,7 +30,8 @@ HERMES = _parser("hermes")
 MEDIA = ("--trust-request-mm-kwargs", "--max-model-len", "65536")
 MISTRAL = ("--tokenizer-mode", "mistral", *_parser("mistral"))
 NO_VIDEO = ("--limit-mm-per-prompt.video", "0")  # Stock vLLM warms up on the longest one.
-SHORT_CLIPS = {"count": 4, "num_frames": 4, "width": 64, "height": 64}
+_SHORT_CLIPS = {"video": {"count": 4, "num_frames": 4, "width": 64, "height": 64}}
+SHORT_CLIPS = ("--limit-mm-per-prompt", json.dumps(_SHORT_CLIPS))
 ADAPTER = ("--lora-modules", "sql=/adapters/sql")
 ONE_TILE = ("--mm-processor-kwargs", '{"do_image_splitting": false}')
 ON_GREY = ("--media-io-kwargs", '{"image": {"rgba_background_color": [9, 9, 9]}}')
@@ -92,23 +94,25 @@ SETUPS = {
         ),
         (),
     ),
-    "qwen3-vl": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ()),
+    "qwen3-vl": ("qwen3-vl", (*MEDIA, *SHORT_CLIPS), ()),
     "llava": ("llava", MEDIA, ()),
     "gemma3": ("gemma3", MEDIA, ()),
-    "qwen3.5": ("qwen3.5", (*MEDIA, *NO_VIDEO), ()),
-    "gemma4": ("gemma4-vl", (*MEDIA, *NO_VIDEO), ()),
+    "qwen3.5": ("qwen3.5", (*MEDIA, *SHORT_CLIPS), ()),
+    "gemma4": ("gemma4-vl", (*MEDIA, *SHORT_CLIPS), ()),
     "llama4": ("llama4", MEDIA, ()),
     "mistral3": ("mistral3", MEDIA, ()),
-    "glm4.6v": ("glm4.6v", (*MEDIA, *NO_VIDEO), ()),
-    "internvl": ("internvl", (*MEDIA, *NO_VIDEO, "--trust-remote-code"), ()),
+    "glm4.6v": ("glm4.6v", (*MEDIA, *SHORT_CLIPS), ()),
+    "internvl": ("internvl", (*MEDIA, *SHORT_CLIPS, "--trust-remote-code"), ()),
     "internvl-hf": ("internvl-hf", (*MEDIA, *NO_VIDEO), ()),
     "uuids": ("qwen3-vl", (*MEDIA, *NO_VIDEO, *ON_GREY), ("--workers", "2")),
     "uuids-on-stock": ("qwen3-vl", (*MEDIA, *NO_VIDEO), ("--workers", "2", "--no-fast-paths")),
     "omni": (
         "qwen2.5-omni",
-        (*MEDIA, "--limit-mm-per-prompt", json.dumps({"video": SHORT_CLIPS, "audio": 4})),
+        (*MEDIA, "--limit-mm-per-prompt", json.dumps(_SHORT_CLIPS | {"audio": 4})),
         ("--workers", "2", *LOOPBACK),
     ),
+    "onevision": ("onevision", (*MEDIA, *SHORT_CLIPS), ()),
+    "qwen2-audio": ("qwen2-audio", MEDIA, ()),
     "kimi": ("kimi-k2.5", MEDIA, ()),
     "llava-next": ("llava-next", MEDIA, ()),
     "pixtral": ("pixtral", (*MISTRAL, "--config-format", "mistral"), LOOPBACK),
@@ -146,6 +150,8 @@ _MORE_FAMILIES = (
     *_MORE_TEXT_MODELS,
     "qwen3-vl",
     "uuids-on-stock",
+    "onevision",
+    "qwen2-audio",
     *_OWN_RENDERERS,
     *_OLDER,
     *_NEWER,
@@ -227,11 +233,10 @@ class Pair:
 
         `decoding` counts, by their reasons, the files that the calls together are to decode.
         """
-        assert "image_layout" in self.paths_on
-        reply = self.renders(body, may_step_aside=["image_layout"], **how)
+        reply = self.renders(body, may_step_aside=LAYOUT_PATHS.values(), **how)
         counts = self._last_counts
         assert {why: counts[path, why] for path, why in _fallbacks(counts)} == (decoding or {})
-        assert counts["image_layout"] == counts["inline"]
+        assert {counts[path] for path in _layout_paths(reply)} == {counts["inline"]}
         return reply["features"]
 
     def lookups(self, call):
@@ -333,7 +338,7 @@ class Pair:
             paths |= {"tokenizer"} if isinstance(body["prompt"][0], str) else set()
         elif "prompt_token_ids" not in (body.get("kv_transfer_params") or ()):
             paths |= {"history", "template"} | (set() if self.name in GIVING_IDS else {"tokenizer"})
-            paths |= {"image_layout"} if reply["features"] and payload != "tensors" else set()
+            paths |= _layout_paths(reply) if payload != "tensors" else set()
         return paths & self.paths_on
 
     def _metadata_from_tensors(self, api, body):
@@ -342,6 +347,11 @@ class Pair:
         if status == 200:
             reply["features"]["kwargs_data"] = None
         return status, reply
+
+
+def _layout_paths(reply):
+    modalities = reply["features"]["mm_hashes"] if reply["features"] else ()
+    return {LAYOUT_PATHS.get(modality, "image_layout") for modality in modalities}
 
 
 def _fallbacks(counts):

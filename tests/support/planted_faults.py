@@ -41,7 +41,7 @@ def _wrap(owner, method):
 def _plant():
     from tokenside.core.errors import RequestError
     from tokenside.providers.media.connector import RequestMedia
-    from tokenside.providers.render.fast.images.layout import ImageLayout
+    from tokenside.providers.render.fast.media.layout import MediaLayout
     from tokenside.providers.render.fast.templates.jinja import JinjaTemplate
     from tokenside.providers.render.fast.tokens.tokenizer import FastTokenizer
     from tokenside.providers.render.options import OptionalFields
@@ -59,7 +59,7 @@ def _plant():
             return {"prompt": "wrong"}
         return real(self, spec, conversation, *rest)
 
-    @_wrap(ImageLayout, "lay_out")
+    @_wrap(MediaLayout, "lay_out")
     def _(real, *args):
         if _is_on("wrong refusal"):
             raise RequestError("The images are too large.")
@@ -74,7 +74,7 @@ def _plant():
 
     @_wrap(RequestMedia, "is_at_hand")
     def _(real, self, url):
-        if _is_on("connector raises") and self.image_files:
+        if _is_on("connector raises") and self.files["image"]:
             self.attachments, url = None, "attachment:0"
         return real(self, url)
 

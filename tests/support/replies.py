@@ -14,6 +14,7 @@ def _unpacked(data):
     for element in (item or {}).values():
         # Where the item stood in the batch that was first processed, which vLLM's cache decides.
         element["field"][1].pop("slices", None)
+        element["field"][1].pop("batch_size", None)
     return item
 
 

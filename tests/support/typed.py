@@ -82,14 +82,14 @@ def _message(message):
 def _part(part):
     if part["type"] == "text":
         return pb.ContentPart(text=part["text"])
-    image = part["image_url"]
-    source = {"url": image["url"]}
-    if ";base64," in image["url"]:
-        mime_type, data = image["url"].removeprefix("data:").split(";base64,")
+    modality = {"image_url": "", "video_url": "video", "audio_url": "audio"}[part["type"]]
+    item = part[part["type"]]
+    source = {"url": item["url"]}
+    if ";base64," in item["url"] and not item["url"].startswith("data:video/jpeg"):
+        mime_type, data = item["url"].removeprefix("data:").split(";base64,")
         source = {"data": base64.b64decode(data, validate=True), "mime_type": mime_type}
-    return pb.ContentPart(
-        media=pb.Media(detail=image.get("detail"), uuid=part.get("uuid"), **source)
-    )
+    fields = {"modality": modality, "detail": item.get("detail"), "uuid": part.get("uuid")}
+    return pb.ContentPart(media=pb.Media(**fields, **source))
 
 
 def from_typed(request):

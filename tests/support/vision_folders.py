@@ -1,7 +1,9 @@
-"""The folders of the newer vision models: each has its real processor, on a small vocabulary."""
+"""The folders of the newer media models: each has its real processor, on a small vocabulary."""
 
 import json
 from pathlib import Path
+
+from safetensors.numpy import load_file, save_file
 
 from .vocabularies import llama, qwen, template
 
@@ -20,6 +22,7 @@ _OMNI_TEMPLATE = _PARTS.replace(
     "'<|audio_bos|><|AUDIO|><|audio_eos|>' if part.type == 'audio' "
     "else '<|vision_bos|><|' + part.type | upper + '|><|vision_eos|>'",
 )
+_ONEVISION_TEMPLATE = _PARTS.replace("IMAGE", "'<' + part.type + '>\\n'")
 _INTERNVL_MARKS = {"start_image_token": "<img>", "end_image_token": "</img>"}
 _INTERNVL_MARKS |= {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
 _INTERNVL_CONFIG = """
@@ -235,3 +238,63 @@ def write_kimi(path: Path, text):
     colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     settings = {"media_proc_cfg": sizes | limits | colours}
     (path / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+def write_onevision(path: Path, text):
+    """It takes images and clips. With seeded weights, it is small enough to generate here."""
+    import torch
+    import transformers
+
+    tokenizer = qwen(_ONEVISION_TEMPLATE, 2, ["<image>", "<video>"], SMALL)
+    tower = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlavaOnevisionConfig(
+        text_config=text | {"model_type": "qwen2", "vocab_size": len(tokenizer)},
+        vision_config=tower
+        | {"model_type": "siglip_vision_model", "image_size": 84, "patch_size": 14},
+        image_grid_pinpoints=(grids := [[84, 84], [84, 168], [168, 84], [168, 168]]),
+        **_ids(tokenizer, image_token_index="<image>", video_token_index="<video>"),
+    )
+    size = {"height": 84, "width": 84}
+    processor = transformers.LlavaOnevisionProcessor(
+        transformers.LlavaOnevisionImageProcessor(size=size, image_grid_pinpoints=grids),
+        tokenizer,
+        transformers.LlavaOnevisionVideoProcessor(size=size),
+        num_image_tokens=36,
+        vision_feature_select_strategy="full",
+        chat_template=tokenizer.chat_template,
+    )
+    torch.manual_seed(0)
+    _save_with_weights(transformers.LlavaOnevisionForConditionalGeneration(config), processor, path)
+
+
+def write_qwen2_audio(path: Path, text):
+    """It takes sounds. With seeded weights, it is small enough to generate here."""
+    import torch
+    import transformers
+
+    marks = ["<|AUDIO|>", "<|audio_bos|>", "<|audio_eos|>"]
+    tokenizer = qwen(_OMNI_TEMPLATE, 2, marks, SMALL)
+    tower = dict(d_model=64, encoder_ffn_dim=64, encoder_layers=1, encoder_attention_heads=2)
+    config = transformers.Qwen2AudioConfig(
+        text_config=text | {"model_type": "qwen2", "vocab_size": len(tokenizer)},
+        audio_config=tower,
+        **_ids(tokenizer, audio_token_index="<|AUDIO|>"),
+    )
+    extractor = transformers.WhisperFeatureExtractor(feature_size=128)
+    processor = transformers.Qwen2AudioProcessor(extractor, tokenizer, tokenizer.chat_template)
+    torch.manual_seed(0)
+    _save_with_weights(transformers.Qwen2AudioForConditionalGeneration(config), processor, path)
+
+
+def _save_with_weights(model, processor, path):
+    """The usual initial weights are so small that the answer would not depend on the media."""
+    for weight in model.parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(std=weight[0].numel() ** -0.5)
+    model.save_pretrained(path)
+    processor.save_pretrained(path)
+    file = path / "model.safetensors"  # vLLM wants the names that published checkpoints have.
+    weights = load_file(file).items()
+    save_file(
+        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in weights}, file
+    )

@@ -28,7 +28,7 @@ def main():
     print(model.engine_config().num_speculative_tokens)
     for line in sys.stdin:
         asked = GenerateRequest.FromString(bytes.fromhex(line))
-        made = model.images.engine_input(read_request(asked, model.info.fingerprint, Chunking()))
+        made = model.media.engine_input(read_request(asked, model.info.fingerprint, Chunking()))
         grids = [item["grid_thws"].data.tolist() for item in made["mm_kwargs"]["vision_chunk"]]
         print(json.dumps([made["mm_hashes"], grids]))
 

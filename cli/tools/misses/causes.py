@@ -22,6 +22,7 @@ from .stamps import stamp_between
 Render = Callable[[Saved], list[Prompt] | str]
 _MARK = "~"
 _MOST_OPENING_TOKENS = 4
+_KIND_OF_MODALITY: dict[str, Kind] = {"video": "video", "audio": "audio"}
 _TEXT_KEYS = ("content", "text", "output")
 
 
@@ -39,8 +40,9 @@ def find_cause(old: Prompt, new: Prompt, prompts: Prompts) -> Cause | None:
         return None
     cause = _changed_part(at, _as_anthropics(old, new), _as_anthropics(new, old), prompts.of)
     if cause.kind in ("message", "tool", "template", "api"):
-        if _media_at(at, old) != _media_at(at, new):
-            return replace(cause, kind="image")
+        if (media := _media_at(at, old)) != (new_media := _media_at(at, new)):
+            modality, _ = new_media or media or ("", "")
+            return replace(cause, kind=_KIND_OF_MODALITY.get(modality, "image"))
         if stamp := stamp_between(*texts_around(at, old, new, prompts.target)):
             return replace(cause, kind=stamp)
     return cause
@@ -79,11 +81,11 @@ def _as_anthropics(prompt: Prompt, other: Prompt) -> Prompt:
     return replace(prompt, request=request)
 
 
-def _media_at(at: int, prompt: Prompt) -> str | None:
-    """The hash of the item whose span, or whose opening tokens, hold that token."""
+def _media_at(at: int, prompt: Prompt) -> tuple[str, str] | None:
+    """The modality and hash of the item whose span, or whose opening tokens, hold that token."""
     for feature in prompt.rendered.features:
         if feature.offset - _MOST_OPENING_TOKENS <= at < feature.offset + feature.length:
-            return feature.hash
+            return feature.modality, feature.hash
     return None
 
 

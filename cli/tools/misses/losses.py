@@ -95,7 +95,8 @@ def _shape(change: Change, old_body: Json, new_body: Json) -> Hashable:
     cause = cause_of(change, old_body, new_body)
     path, old, new = first_difference(*change.values) or ("", None, None)
     stamp = isinstance(old, str) and isinstance(new, str) and stamp_between(old, new)
-    return cause.key, cause.explanation, stamp, "image" in path or "source" in path
+    media = tuple(word in path for word in ("image", "source", "video", "audio"))
+    return cause.key, cause.explanation, stamp, media
 
 
 def _side(request: Saved, excerpt: Excerpt) -> Side:

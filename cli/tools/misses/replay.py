@@ -19,7 +19,7 @@ _BATCH_CHARACTERS = 1 << 20
 _BATCHES_AHEAD = 2
 _LEAST_LOSS = 32
 """Fewer tokens than this recur by chance, as a template's own words do."""
-_BY_CHANCE = ("message", "image", "api")
+_BY_CHANCE = ("message", "image", "video", "audio", "api")
 
 
 class Replay:

@@ -150,9 +150,11 @@ class Feature(_message.Message):
     Set by `MEDIA_PAYLOAD_METADATA` and `MEDIA_PAYLOAD_TENSORS`.
     """
     source: _builtins.bytes
-    """The image's file, as sent or downloaded. Set by `MEDIA_PAYLOAD_SOURCE`."""
+    """The item's file, as sent or downloaded; for a clip that came as a list of JPEG frames, its data
+    URL. Set by `MEDIA_PAYLOAD_SOURCE`.
+    """
     uuid: _builtins.str
-    """The request's `uuid` for the image, which `hash` is then made from. Set beside `source` or
+    """The request's `uuid` for the item, which `hash` is then made from. Set beside `source` or
     `tensors`.
     """
     @_builtins.property

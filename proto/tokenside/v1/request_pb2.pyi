@@ -246,7 +246,7 @@ class Media(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     UUID_FIELD_NUMBER: _builtins.int
     modality: _builtins.str
-    """"image", which is also what empty means."""
+    """"image", which is also what empty means, "video" or "audio"."""
     url: _builtins.str
     """An http, https, data or file URL."""
     data: _builtins.bytes
@@ -256,7 +256,7 @@ class Media(_message.Message):
     detail: _builtins.str
     """OpenAI's "auto", "low" or "high"."""
     uuid: _builtins.str
-    """The caller's own ID for this image, which the engine uses in place of a hash of its bytes."""
+    """The caller's own ID for this item, which the engine uses in place of a hash of its bytes."""
     def __init__(
         self,
         *,

@@ -1,11 +1,12 @@
 """Builds the fast paths. One that cannot be imported or built stays off, and says why."""
 
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vllm.entrypoints.scale_out.render.serving import ServingRender
 
-from ....core.fast_paths import StepAside
+from ....core.fast_paths import LAYOUT_PATHS, StepAside
 from ....core.results import Rendered
 from ....core.settings import RenderSettings
 from ...loading.optional import cannot_build
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from ..template import FastTemplate
     from .history.known_turns import KnownTurns
     from .history.reader import HistoryReader
-    from .images.layout import ImageLayout
+    from .media.layout import MediaLayout
     from .tokens.text_tokenizer import TextTokenizer
 
 T = TypeVar("T")
@@ -38,7 +39,11 @@ class FastPaths:
         history = self.build("history", self._history)
         self.reader: HistoryReader | None = history[0] if history else None
         self.turns: KnownTurns | None = history[1] if history else None
-        self.layout = self.build("image_layout", self._layout)
+        self._media_layout: MediaLayout | None = None
+        layouts = [
+            self.build(path, partial(self._layout, one)) for one, path in LAYOUT_PATHS.items()
+        ]
+        self.layout = next(filter(None, layouts), None)
         self.blocks = self.build("block_hashes", self._blocks)
 
     def build(self, path: str, import_and_build: Callable[[], T]) -> T | None:
@@ -115,11 +120,14 @@ class FastPaths:
 
         return KnownBlocks()
 
-    def _layout(self) -> "ImageLayout":
+    def _layout(self, modality: str) -> "MediaLayout":
+        """One object serves all modalities."""
         if self._online.renderer.mm_processor is None:
-            raise StepAside("the model takes no images")
-        require_known("image_layout")
-        from .images.layout import ImageLayout
+            raise StepAside("the model takes only text")
+        require_known("layout")
+        from .media.layout import MediaLayout
 
         limits, cache_bytes = self._settings.limits, self._settings.cache_bytes("layouts")
-        return ImageLayout(self._online.renderer, limits, cache_bytes)
+        if self._media_layout is None:
+            self._media_layout = MediaLayout(self._online.renderer, limits, cache_bytes)
+        return self._media_layout.take(modality)

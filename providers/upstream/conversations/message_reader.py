@@ -18,11 +18,14 @@ FOLLOWS = {
         "vllm.renderers.chat_utils.chat_message:_postprocess_messages",
         "vllm.renderers.chat_utils.item_tracker:BaseMultiModalItemTracker.add",
         "vllm.renderers.chat_utils.content_parser:MultiModalContentParser.parse_image",
+        "vllm.renderers.chat_utils.content_parser:MultiModalContentParser.parse_audio",
+        "vllm.renderers.chat_utils.content_parser:MultiModalContentParser.parse_input_audio",
+        "vllm.renderers.chat_utils.content_parser:MultiModalContentParser.parse_video",
     ],
 }
 
-MediaItem = tuple[Any, str | None]
-"""An image, a sound or a video, and its uuid."""
+MediaItem = tuple[str, Any, str | None]
+"""A modality, an image, a clip or a sound, and its uuid."""
 
 
 class MessageReader:
@@ -44,21 +47,21 @@ class MessageReader:
         turns = parse_chat_message_content(message, tracker, self._format, interleave, options)
         _postprocess_messages(turns)
         added = [
-            item
+            (modality, *item)
             for modality, items in by_modality.items()
             for item in items[before.get(modality, 0) :]
         ]
         return turns, added
 
-    def image_count(self) -> int:
-        return len(self._tracker._items_by_modality.get("image", ()))
+    def counts(self) -> dict[str, int]:
+        return {name: len(some) for name, some in self._tracker._items_by_modality.items() if some}
 
-    def add_image(self, image: Any, uuid: str | None) -> None:
-        """Counts an image that an earlier request has loaded, as `read` would."""
+    def add(self, modality: str, item: Any, uuid: str | None) -> None:
+        """Counts an item that an earlier request has loaded, as `read` would."""
         with blaming_the_request():
-            self._tracker.add("image", (image, uuid))
-            if image is not None:
-                self._tracker.decoded_budget.charge(4 * prod(image.media.size))
+            self._tracker.add(modality, (item, uuid))
+            if modality == "image" and item is not None:
+                self._tracker.decoded_budget.charge(4 * prod(item.media.size))
 
     def conversation(self, turns: list[Json]) -> Conversation:
         return Conversation(turns, *self._tracker.resolve_items())

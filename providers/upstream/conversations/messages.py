@@ -208,8 +208,9 @@ class ResponsesSchema(ChatSchema):
             message.ends_group = ends_group  # An assistant's neighbouring items merge.
         for index, kind in enumerate(kinds):
             if kind in (_ADDED_TOOLS, _FOUND_TOOLS):
-                messages.insert(index, only_its_kind := Message(kind))
-                only_its_kind.changes_tools = True
+                # The settings validate the item, so its placeholder's value is only its type.
+                messages.insert(index, placeholder := Message(kind))
+                placeholder.changes_tools = True
         return messages
 
     def _stands_alone(self, tool_item: Json) -> bool:

@@ -27,7 +27,9 @@ FOLLOWS = {
 }
 
 CLIENTS_ROLES = ("developer", "system", "tool", "user")
+_KEYS_THAT_SPAN_EXCHANGES = frozenset({"tools", "task", "content_blocks"})
 _PLACEHOLDER = "tokenside_placeholder"
+"""Its value is `...`, which no client can send."""
 
 
 class Position(NamedTuple):
@@ -39,7 +41,10 @@ class Position(NamedTuple):
     """In the order of `CLIENTS_ROLES`."""
     shows_tools: bool
     may_drop_a_turn: bool
-    """Whether it has a developer's turn, in a conversation that ends with a user's."""
+    """Whether it has a developer's turn, in a conversation that ends with a user's.
+
+    With thinking on, V3.2 then drops that turn and fails, and so must the exchange.
+    """
 
 
 class DeepSeekEncoder:
@@ -61,12 +66,16 @@ class DeepSeekEncoder:
         """The index of the turn in which, or before which, the request's tools are shown."""
         return roles.index("system") if "system" in roles and not self._tools_have_a_turn else 0
 
-    def options_for_all(self, given: Json, turns: list[Json]) -> Json:
+    def options_for_all(self, given: Json, turns: list[Json], messages: list[Json]) -> Json:
         """`given` is for `apply_chat_template`. Raises `StepAside` for what spans exchanges."""
         if given.get("tokenize", True) or given.keys() & {"truncation", "max_length"}:
             raise StepAside("request")
         if turns[0]["role"] == "tool" or any(["task" in turn for turn in turns]):  # noqa: C419
             raise StepAside("request")
+        for message in messages if self.gives_ids else ():  # V4.1 reads keys that turns lack.
+            keys = message.keys() & _KEYS_THAT_SPAN_EXCHANGES
+            if keys and (keys, message["role"]) != ({"tools"}, "developer"):
+                raise StepAside("request")
         options = {key: value for key, value in given.items() if key != "tools"}
         if given.get("tools") or any([turn.get("tools") for turn in turns]):  # noqa: C419
             options["drop_thinking"] = False
@@ -79,11 +88,11 @@ class DeepSeekEncoder:
         position: Position,
         options: Json,
         tools: list[Json] | None,
-        texts: Any,
+        prompt_encoder: Any,
     ) -> Any:
         """The exchange's text, or else its IDs. `messages` are what the turns were parsed from.
 
-        The IDs are `texts.encode`'s, or a list. `texts.check` first sees each text.
+        The IDs are packed ones of the `PromptEncoder`'s, or a list that vLLM has made itself.
         """
         results = sum(turn["role"] == "tool" for turn in turns)
         if results > 1 and not (position.is_first or turns[0].get("tool_calls")):
@@ -102,9 +111,9 @@ class DeepSeekEncoder:
         if self.gives_ids:
             options["image_order"] = images
         self._is_first = self._has_begun = position.is_first
-        self._has_ended, self._check_text = False, texts.check
+        self._has_ended, self._check_text = False, prompt_encoder.check
         made = self._apply(
-            SimpleNamespace(encode=lambda text, **_: texts.encode(text)),
+            SimpleNamespace(encode=lambda text, **_: prompt_encoder.encode(text)),
             conversation=before + turns + after,
             messages=before + messages + after,
             **options,
@@ -123,7 +132,7 @@ class DeepSeekEncoder:
         turn = messages[index]
         if turn["role"] == "assistant":
             self._has_begun = True
-            self._has_ended |= _PLACEHOLDER in turn
+            self._has_ended |= turn.get(_PLACEHOLDER) is ...
         is_own = self._has_begun and not self._has_ended
         return self._render_message(index, messages, *more, **options) if is_own else ""
 
@@ -134,5 +143,5 @@ def _placeholders(position: Position) -> tuple[list[Json], list[Json]]:
     after = [] if position.is_last else ["assistant", *position.later_roles]
     if after and not position.may_drop_a_turn:
         after.append("assistant")
-    turns = [{"role": role, "content": "a", _PLACEHOLDER: True} for role in before + after]
+    turns = [{"role": role, "content": "a", _PLACEHOLDER: ...} for role in before + after]
     return turns[: len(before)], turns[len(before) :]

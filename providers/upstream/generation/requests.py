@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm.entrypoints.generate.base import protocol
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.multimodal.inputs import PlaceholderRange
+from vllm.multimodal.inputs import MultiModalKwargsItem, MultiModalKwargsItems, PlaceholderRange
 from vllm.multimodal.processing import ProcessorInputs, TimingContext
 from vllm.multimodal.processing.processor import MultiModalProcessingResult
 from vllm.renderers import BaseRenderer
@@ -50,21 +50,20 @@ def check_media_options(online: OnlineRenderer, options: Json | None, media: Jso
         protocol.validate_request_mm_kwargs(**given, trust_request_mm_kwargs=trusts)
 
 
-def process_images(
+def process_media(
     renderer: BaseRenderer,
-    modality: str,
-    images: list[Any],
-    uuids: list[str | None],
+    items: dict[str, list[Any]],
+    uuids: dict[str, list[str | None]],
     options: Json,
     media_options: Json,
     cached: bool,
 ) -> MultiModalProcessingResult:
-    """The images' tensors, hashes and prompt updates, with no prompt to apply them to."""
+    """The items' tensors, hashes and prompt updates, with no prompt to apply them to."""
     processor = renderer.mm_processor
     inputs = ProcessorInputs(
         [],
-        processor.info.parse_mm_data({modality: images}),
-        {modality: uuids},
+        processor.info.parse_mm_data(items),
+        uuids,
         hf_processor_mm_kwargs=options,
         media_io_kwargs=media_options,
         cache=renderer._mm_processor_only_cache if cached else None,
@@ -72,12 +71,19 @@ def process_images(
     return processor._cached_apply_hf_processor(inputs, TimingContext(enabled=False))
 
 
-def find_image_spans(
-    renderer: BaseRenderer,
-    modality: str,
-    token_ids: list[int],
-    processed: MultiModalProcessingResult,
-) -> list[PlaceholderRange]:
-    """Where the images stand in a prompt whose placeholders are already expanded."""
+def find_spans(
+    renderer: BaseRenderer, token_ids: list[int], processed: MultiModalProcessingResult
+) -> dict[str, list[PlaceholderRange]]:
+    """Where the items stand in a prompt whose placeholders are already expanded."""
     found = renderer.mm_processor._find_mm_placeholders(token_ids, processed.prompt_updates)
-    return [placeholder.to_range() for placeholder in found.get(modality, ())]
+    return {modality: [one.to_range() for one in some] for modality, some in found.items()}
+
+
+def placeholder_of_tensors(
+    renderer: BaseRenderer, modality: str, item: MultiModalKwargsItem, options: Json
+) -> list[int]:
+    """The tokens that stand for an item. Raises if its tensors are not enough to find them."""
+    processor = renderer.mm_processor
+    no_data = processor.info.parse_mm_data({modality: [None]}, validate=False)
+    tensors = MultiModalKwargsItems({modality: [item]})
+    return processor._get_mm_prompt_updates(no_data, options, tensors)[modality][0][0].content.full

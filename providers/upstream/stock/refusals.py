@@ -75,6 +75,9 @@ def from_exception(error: Exception) -> RequestError:
         field, message = _likeliest(error)
         where = "messages: a list's entry" if error.title == "ValidatorIterator" else error.title
         return RequestError(f"{where} {field}: {message}")
+    if isinstance(error, ImportError):  # As for a decoder that a request's options choose.
+        message = f"The server lacks a package that this request needs: {str(error)[:200]}"
+        return RequestError(message, reason=Reason.UNSUPPORTED_VLLM)
     if isinstance(error, UnicodeEncodeError) or str(error).startswith("TextEncodeInput must be"):
         return RequestError(SURROGATE_MESSAGE)
     reply = create_error_response(error)

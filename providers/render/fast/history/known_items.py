@@ -8,7 +8,7 @@ import msgspec
 from ....upstream.conversations.messages import Message
 from ...memory.compare import equal_items
 from ...memory.conversation_cache import CachedConversation, ConversationCache
-from .inline_images import InlineFile
+from .inline_files import InlineFile
 from .split import Split
 
 _STABLE_ITEM_FROM_END = 5

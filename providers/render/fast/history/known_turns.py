@@ -1,6 +1,7 @@
-"""Remembers the turn and the images that vLLM parses from each message of a conversation."""
+"""Remembers the turn and the media that vLLM parses from each message of a conversation."""
 
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -13,22 +14,22 @@ from ....upstream.conversations.conversation import Conversation, content_format
 from ....upstream.conversations.message_reader import MediaItem, MessageReader
 from ....upstream.conversations.messages import Message
 from ....upstream.conversations.plain_messages import plain_turn
-from ....upstream.media.pixelless_image import is_pixelless
+from ....upstream.media.unread_file import File, UnreadFile, is_undecoded
 from ...memory.compare import equal_items, same
 from ...memory.conversation_cache import CachedConversation
 from ...run import Run
 
-_IMAGE_BYTES = 3000  # Apart from its file.
+_ITEM_BYTES = 3000  # Apart from its file.
 _PLAIN_TURN_BYTES = 300
 
 
 class _KnownTurn(msgspec.Struct, gc=False):
     turn: Json
     weight: int
-    images: list[MediaItem] | None = []
+    media: list[MediaItem] | None = []
     """Empty if the message has no media. None if its media must be read for each request."""
-    images_before: int = 0
-    """The images of earlier messages. In the string format a placeholder may depend on them."""
+    counts_before: dict[str, int] = {}
+    """The items of earlier messages. In the string format a placeholder may depend on them."""
 
 
 class _LastRequest(msgspec.Struct, gc=False):
@@ -60,11 +61,11 @@ class KnownTurns:
             parsed = known.get(message)
             if parsed is None and message.is_plain:
                 parsed = _parse_plain(message, format_name)
-            elif parsed is None or parsed.images != []:
+            elif parsed is None or parsed.media != []:
                 reader = reader or MessageReader(self._renderer, params, format_name)
-                if not (parsed and _add_known_images(parsed, format_name, reader, run)):
+                if not (parsed and _add_known_media(parsed, format_name, reader, run)):
                     parsed = _parse_with_vllm(message, reader, run)
-                if parsed.images != []:
+                if parsed.media != []:
                     state.with_media.append(len(state.parsed))
             state.parsed.append(parsed)
         turns = list(map(attrgetter("turn"), state.parsed))
@@ -77,36 +78,48 @@ def _reuse_unchanged(
     last: _LastRequest, state: _LastRequest, run: Run
 ) -> dict[Message, _KnownTurn]:
     """Fills `state` with the unchanged first messages and their media. Gives the other old ones."""
-    options = last.params.media_io_kwargs, state.params.media_io_kwargs
-    if last.content_format != state.content_format or not same(*options):
+    options = [
+        (one.media_io_kwargs, one.mm_processor_kwargs) for one in (last.params, state.params)
+    ]
+    if last.content_format != state.content_format or not all(map(same, *options)):
         return {}
     count = equal_items(state.messages, last.messages)
     if last.with_media:
-        images = [last.parsed[index].images for index in last.with_media]
+        media = [last.parsed[index].media for index in last.with_media]
         only_text_is_new = count > last.with_media[-1] and all(
             message.is_plain for message in state.messages[count:]
         )
-        if only_text_is_new and all(images) and "image_layout" in run.paths:
+        if only_text_is_new and all(_is_reusable(some, run) for some in media):
             state.with_media, state.result = last.with_media, last.result
-            _note_files([item for some in images for item in some or ()], run)
+            _note_files([item for some in media for item in some or ()], run)
         else:  # vLLM must count all the media again.
             count = min(count, last.with_media[0])
     state.parsed = last.parsed[:count]
     return dict(zip(last.messages[count:], last.parsed[count:], strict=True))
 
 
-def _note_files(images: list[MediaItem], run: Run) -> None:
-    run.media.image_files.extend(image.original_bytes for image, _ in images if image is not None)
+def _is_reusable(media: list[MediaItem] | None, run: Run) -> bool:
+    return bool(media) and all(modality in run.media.readers for modality, _, _ in media or ())
 
 
-def _add_known_images(known: _KnownTurn, format_name: str, reader: MessageReader, run: Run) -> bool:
-    """Adds a known message's images to the request. False if the message must be parsed again."""
-    fits = format_name == "openai" or known.images_before == reader.image_count()
-    if not (fits and known.images and "image_layout" in run.paths):
+def _note_files(media: list[MediaItem], run: Run) -> None:
+    for modality, item, _ in media:
+        if item is not None:
+            run.media.files[modality].append(_file_of(item))
+
+
+def _file_of(item: Any) -> File:
+    return item.file if type(item) is UnreadFile else item.original_bytes
+
+
+def _add_known_media(known: _KnownTurn, format_name: str, reader: MessageReader, run: Run) -> bool:
+    """Adds a known message's media to the request. False if the message must be parsed again."""
+    fits = format_name == "openai" or known.counts_before == reader.counts()
+    if not (fits and known.media and _is_reusable(known.media, run)):
         return False
-    for image, uuid in known.images:
-        reader.add_image(image, uuid)
-    _note_files(known.images, run)
+    for item in known.media:
+        reader.add(*item)
+    _note_files(known.media, run)
     return True
 
 
@@ -118,16 +131,16 @@ def _parse_plain(message: Message, format_name: str) -> _KnownTurn:
 
 
 def _parse_with_vllm(message: Message, reader: MessageReader, run: Run) -> _KnownTurn:
-    before = reader.image_count()
+    before = reader.counts()
     turns, media = reader.read(message.fresh())
     if len(turns) != 1:
         raise StepAside("request")
     # Reading also parses the message's own tool arguments in place.
     weight = max(weigh(message.value, turns) - message.weight, 0)
-    images = [image for image, _ in media if image is not None]
-    if len(media) != reader.image_count() - before or not all(map(is_pixelless, images)):
+    items = [item for _, item, _ in media if item is not None]
+    if not (_is_reusable(media, run) or not media) or not all(map(is_undecoded, items)):
         return _KnownTurn(turns[0], weight, None)
     already_charged = set(map(id, run.media.attachments.values()))
-    files = [image.original_bytes for image in images]
+    files = list(map(_file_of, items))
     weight += sum(len(file) for file in files if id(file) not in already_charged)
-    return _KnownTurn(turns[0], weight + _IMAGE_BYTES * len(media), media, before)
+    return _KnownTurn(turns[0], weight + _ITEM_BYTES * len(media), media, before)

@@ -24,7 +24,7 @@ from ...parsed import Parsed
 from ...run import Run
 from ...typed import TypedChat
 from .convert import as_chat
-from .inline_images import InlineFile, InlineImages, ShortBody, as_attachments
+from .inline_files import InlineFile, InlineFiles, ShortBody, as_attachments
 from .known_items import Item, KnownItems, Match
 from .known_settings import KnownSettings
 from .split import split_json, split_typed
@@ -44,7 +44,7 @@ class HistoryReader:
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
         # Any other encoder may read an image's URL itself.
         takes_images = renderer.mm_processor and encoder_of(stock.online_renderer) in GIVEN_TURNS
-        self._images = InlineImages() if takes_images else None
+        self._images = InlineFiles() if takes_images else None
         self._items = KnownItems(cache)
         self.known_settings = KnownSettings(stock, settings)
 

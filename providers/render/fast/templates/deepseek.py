@@ -39,7 +39,9 @@ class DeepSeekTemplate:
         if conversation is None or (params := spec.chat_params) is None:
             return None
         turns, given = conversation.turns, params.get_apply_chat_template_kwargs()
-        options = self._encoder.options_for_all(given, turns)
+        options = self._encoder.options_for_all(
+            given, turns, [one.value for one in parsed.messages]
+        )
         tools, gives_ids = given.get("tools"), self._encoder.gives_ids
         if not ((options_key := exact_bytes(options)) and (tools_bytes := exact_bytes(tools))):
             raise StepAside("request")
@@ -53,7 +55,7 @@ class DeepSeekTemplate:
             places[key] = position, start, end
         native = self._native if "tokenizer" in run.paths else None
         tokenize = native.encode if native else self._tokenize_slowly
-        texts = PromptEncoder(
+        prompt_encoder = PromptEncoder(
             tokenize, context_of(spec.tokenize_params), run.media, run.count_limit
         )
 
@@ -61,9 +63,9 @@ class DeepSeekTemplate:
             position, start, end = places[key]
             own, messages = turns[start:end], parsed.messages[start:end]
             sent = [copied(one.fresh()) for one in messages] if gives_ids else own
-            made = self._encoder.encode(own, sent, position, options, tools, texts)
+            made = self._encoder.encode(own, sent, position, options, tools, prompt_encoder)
             if gives_ids:
-                made = made if type(made) is bytes else pack(made)
+                made = made if type(made) is bytes else prompt_encoder.made_slowly(pack(made))
                 if not position.is_last and made[-4:] not in self._closing_ids:
                     raise StepAside("request")
             # The turns are kept, so that no other object gets their IDs.

@@ -11,7 +11,7 @@ from .....core.fast_paths import StepAside
 from .....core.packed_ids import PackedIds, pack
 from .....core.requests import Json
 from ....upstream.encoders.tokenizers import truncation_keeps_special_tokens, with_quick_split
-from ...long_text import Encode, PromptEncoder, context_of, past_the_context
+from ...long_text import PromptEncoder, context_of, past_the_context
 from ...memory.conversation_cache import CachedConversation
 from ...run import Run
 from ...slow_tokenizer import tokenizing_with
@@ -52,14 +52,16 @@ class FastTokenizer:
             raise StepAside("offsets" if params.return_token_offsets else "echo")
         limit = params.get_encode_kwargs().get("max_length")
         pieces, own_bytes = self._checked_pieces(text, params)
-        encode: Encode
-        if self._texts.native:
-            encode_whole, context = partial(self._natively, run), context_of(params)
-            encode = PromptEncoder(encode_whole, context, run.media, run.count_limit).encode
-        elif truncating and sum(map(len, pieces)) > _CHARS_A_TOKEN * (params.max_total_tokens or 0):
+        is_native = self._texts.native is not None
+        if (
+            truncating
+            and not is_native
+            and sum(map(len, pieces)) > _CHARS_A_TOKEN * (params.max_total_tokens or 0)
+        ):
             raise StepAside("truncation")  # Only the guard of the slow tokenizer would bound it.
-        else:
-            encode = self._slowly
+        one_segment = partial(self._natively, run) if is_native else self._slowly
+        bounds = context_of(params), run.media, run.count_limit
+        encode = PromptEncoder(one_segment, *bounds, may_cut=is_native).encode
         most_bytes = 4 * limit if limit and not truncating else inf
         ids = self._segments.encode(pieces, encode, most_bytes, own_bytes, cached, run.report)
         # Without `truncating`, the limit is one past the context, and vLLM refuses next.

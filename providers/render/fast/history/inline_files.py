@@ -1,6 +1,6 @@
-"""Takes large base64 images out of a body's JSON, and leaves a short `attachment:` URL for each.
+"""Takes large base64 files out of a body's JSON, and leaves a short `attachment:` URL for each.
 
-Equal images get the same URL for as long as a remembered message holds one of them. So the later
+Equal files get the same URL for as long as a remembered message holds one of them. So the later
 steps scan, compare and keep only a short text, and each file is held once, decoded.
 """
 
@@ -17,6 +17,7 @@ import pybase64
 import xxhash
 
 from .....core.requests import Api, Json
+from ....upstream.media.unread_file import FRAME_LIST_HEAD
 
 FOLLOWS = {
     "history": [
@@ -57,14 +58,16 @@ class ShortBody(msgspec.Struct):
         return _URL.sub(lambda found: self.sent[found[0]], part)
 
 
-class InlineImages:
+class InlineFiles:
     def __init__(self) -> None:
         self._held = WeakValueDictionary[Hashable, InlineFile]()
 
     def take_out(self, text: bytes) -> ShortBody:
-        """Takes any long string of valid base64. `as_attachments` tells whether it is an image."""
+        """Takes any long string of valid base64. `as_attachments` tells whether it is media."""
         body, pieces, copied, view = ShortBody(text), list[bytes](), 0, memoryview(text)
         for begin, end, head in _long_strings(text):
+            if head.lower() == FRAME_LIST_HEAD.encode():  # Its type tells vLLM how to read it.
+                continue
             try:
                 data = pybase64.b64decode(view[begin + len(head) : end], validate=True)
             except binascii.Error:
@@ -100,17 +103,17 @@ def _long_strings(text: bytes) -> Iterator[tuple[int, int, bytes]]:
 
 
 def as_attachments(api: Api, message: Json, files: list[InlineFile]) -> dict[str, bytes]:
-    """The files by their URLs. Empty unless each stands where vLLM reads it as an image."""
+    """The files by their URLs. Empty unless each stands where vLLM reads it as media."""
     by_url = {file.url.decode(): file for file in files}
     placed = sum(
         type(url) is str and url in by_url and by_url[url].is_data_url == is_data_url
-        for url, is_data_url in _image_urls(api, message)
+        for url, is_data_url in _media_urls(api, message)
     )
     return {url: file.data for url, file in by_url.items()} if placed == len(files) else {}
 
 
-def _image_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
-    """Each image's URL, and whether the API wants a whole data URL there, or bare base64.
+def _media_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
+    """Each item's URL, and whether the API wants a whole data URL there, or bare base64.
 
     An Anthropic source whose data was taken out is changed into a source with a URL.
     """
@@ -127,9 +130,15 @@ def _image_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
         for part in _parts(message.get("output" if is_output else "content"), "input_image"):
             yield part.get("image_url"), True
     elif api == "chat" and role in ("user", "tool"):
-        for part in _parts(message.get("content"), "image_url"):
-            given = part.get("image_url")
-            yield given.get("url") if type(given) is dict else given, True
+        for kind in ("image_url", "video_url", "audio_url"):
+            for given in [part.get(kind) for part in _parts(message.get("content"), kind)]:
+                yield given.get("url") if type(given) is dict else given, True
+        for part in _parts(message.get("content"), "input_audio"):
+            if type(given := part.get("input_audio")) is dict and given.get("format") in (
+                "wav",
+                "mp3",
+            ):
+                yield given.get("data"), False
 
 
 def _parts(content: object, kind: str) -> list[Json]:

@@ -1,0 +1,1 @@
+"""The `*_layout` fast paths: spans and hashes of media, without pixels or spectrograms."""
