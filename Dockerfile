@@ -38,7 +38,8 @@ ENV PATH=/opt/uv/bin:$PATH \
 FROM python AS dependencies
 ARG VLLM
 COPY requirements/${VLLM}/sidecar.txt .
-# What goes: headers, debugging symbols, and vLLM's binaries, which are GPU kernels and its Rust server.
+# What goes: headers, debugging symbols, the packages' tests, translations and sample vocabularies,
+# and vLLM's binaries, which are GPU kernels and its Rust server. numpy.testing imports from _core.
 # A read-only root cannot cache bytecode, so every start would compile torch and vLLM again.
 RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
     && uv pip uninstall pip \
@@ -47,6 +48,8 @@ RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
     && rm -r include share/doc share/man share/terminfo lib/python3.11/idlelib \
     && rm -r "$packages/torch/include" "$packages/vllm/vllm-rs" \
     && find "$packages/vllm" \( -name '*.so' -o -name include -type d \) -prune -exec rm -r {} + \
+    && rm -r "$packages/pycountry/locales" "$packages"/mistral_common/data/tekken_*.json \
+    && find "$packages" -name tests -type d -not -path '*/numpy/_core/*' -prune -exec rm -r {} + \
     && find . -name '*.a' -delete \
     && find bin/python3.11 lib -maxdepth 1 -type f -size +2M -exec /opt/binutils/bin/strip {} + \
     && { bin/python -W ignore -m compileall -qq -j 0 lib/python3.11 || true; }

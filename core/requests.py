@@ -8,6 +8,8 @@ import msgspec
 
 Json = dict[str, Any]
 HASH_ALGORITHMS = ("sha256", "sha256_cbor", "xxhash", "xxhash_cbor")
+PART_TYPES = {"image": "image_url", "video": "video_url", "audio": "audio_url"}
+"""By modality, the `type` of a chat's content part, and the key under which it has its `url`."""
 IMAGE_MODALITIES = ("image", "vision_chunk")
 """Kimi K2.5 calls both its images and the parts of its clips `vision_chunk`."""
 Api = Literal["chat", "completion", "messages", "responses"]

@@ -1,6 +1,7 @@
 """Clips, against stock vLLM. Each request is sent three times: cold, and twice warm."""
 
 from fractions import Fraction
+from itertools import product
 
 import pytest
 
@@ -11,13 +12,18 @@ from .support.clips import (
     asking,
     clip,
     frame_list,
+    from_frame,
     on_its_side,
     part,
+    with_fields,
 )
-from .support.pair import on
+from .support.pair import ROUTES, on
 
 TESTED = ("qwen2.5-vl", "qwen3-vl", "onevision")
 WIDE = (160, 90)
+OFTEN = (("g", "2"),)
+"""Every second frame is a key frame."""
+LOW_LATENCY = (("x264-params", "intra-refresh=1:keyint=30:bframes=0:scenecut=0"),)
 TRUSTED = {
     "h264": lambda: clip(WIDE, 3, "libx264", rate=25),
     "h264 at 29.97": lambda: clip(WIDE, 2, "libx264", rate=Fraction(30000, 1001)),
@@ -28,6 +34,8 @@ TRUSTED = {
     "vp9": lambda: clip(WIDE, 3, "libvpx-vp9"),
     "vp9 with no frame count": lambda: clip(WIDE, 3, "libvpx-vp9", "webm", 10),
     "mpeg4": lambda: clip((70, 130), 2.25),
+    "a pause that vLLM does not notice": lambda: clip(WIDE, 3, "libx264", pause=9),
+    "a title in Latin-1": lambda: clip(WIDE, 2, "libx264").replace(b"Lavf", b"Caf\xe9"),
     "two frames": lambda: clip(WIDE, 0.5, "libx264"),
     "longer than the frames kept": lambda: clip((64, 64), 45, "libx264"),
 }
@@ -39,7 +47,12 @@ def _cut_short():
 
 
 DOUBTED = {
-    "variable rate": (lambda: clip(WIDE, 3, "libx264", pause=9), "variable_rate"),
+    "variable rate": (lambda: clip(WIDE, 3, "libx264", pause=9, coding=OFTEN), "variable_rate"),
+    "no whole picture at first": (
+        lambda: from_frame(clip(WIDE, 4, "libx264", rate=25, coding=LOW_LATENCY), 35),
+        "frame_count",
+    ),
+    "h264 in avi": (lambda: clip(WIDE, 2, "libx264", "avi"), "format"),
     "variable rate in webm": (lambda: clip(WIDE, 3, "libvpx-vp9", "webm", pause=9), "frame_count"),
     "cut short": (_cut_short, "damaged"),
     "vp8": (lambda: clip(WIDE, 2, "libvpx", "webm"), "format"),
@@ -80,7 +93,7 @@ def test_clips_with_the_same_words_and_one_clip_under_other_options(pair):
 @on(*TESTED)
 def test_a_clip_that_must_be_decoded_costs_only_itself(pair):
     photos = [image(picture((640, 480), seed=n)) for n in range(3)]
-    doubted = part("video", clip(WIDE, 3, "libx264", pause=5))
+    doubted = part("video", clip(WIDE, 3, "libx264", pause=7, coding=OFTEN))
     body = asking(photos[0], doubted, photos[1], part("video", clip()), photos[2])
     pair.lays_out(body, {"variable_rate": 1})
 
@@ -120,6 +133,25 @@ def test_a_file_that_is_no_clip_is_refused(pair):
     for file in (b"junk", whole[: len(whole) // 2], "data:video/mp4;base64,!", frame_list(b"junk")):
         pair.refuses(watch(file))
     pair.lays_out(watch(whole))
+
+
+@on("qwen2.5-vl")
+def test_a_damaged_index_ends_no_worker(pair):
+    """Stock vLLM crashes on some of these."""
+    whole, workers = clip(WIDE, 3, "libx264"), pair.sidecar.workers()
+    for box, offset in product((b"stsz", b"stco", b"stsc", b"stts"), (8, 12, 16, 24)):
+        for number in (-16_774_222, 1 << 30):
+            status, reply = pair.sidecar.post(
+                ROUTES["chat"], watch(with_fields(whole, box, offset, number))
+            )
+            assert status in (200, 400), reply
+    assert pair.sidecar.workers() == workers
+
+
+@on("qwen3-vl")
+def test_a_second_choice_of_frames_is_refused_as_stock_refuses_it(pair):
+    options = {"fps": 4, "do_sample_frames": True}
+    pair.refuses(watch(TRUSTED["h264"](), mm_processor_kwargs=options))
 
 
 @on("qwen2.5-vl")

@@ -7,7 +7,7 @@ from vllm.multimodal.inputs import VisionChunkImage
 from vllm.renderers import BaseRenderer, ChatParams
 
 from ...core.limits import past_limit
-from ...core.requests import IMAGE_MODALITIES, Json
+from ...core.requests import IMAGE_MODALITIES, PART_TYPES, Json
 from ...core.settings import Limits
 from ...core.supervision import Supervisor
 from ..media.decoding_limits import check_before_decoding
@@ -30,7 +30,7 @@ class Sources:
         file = source.decode() if is_frame_list else source
         check_before_decoding(modality, file, self._limits, Supervisor())
         url = file if is_frame_list else f"data:;base64,{pybase64.b64encode_as_string(source)}"
-        part = {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
+        part = {"type": PART_TYPES[modality], PART_TYPES[modality]: {"url": url}}
         _, added = self._reader.read({"role": "user", "content": [part]})
         return next(item for its_modality, item, _ in added if its_modality == modality)
 

@@ -26,7 +26,7 @@ def opened(data: bytes, limits: Limits, supervisor: Supervisor) -> Iterator[Any]
     _check_mp4_claims(data, limits)
     with (
         supervisor.memory_capped(_HEADER_BYTES + _HEADER_BYTES_A_BYTE * len(data)),
-        av.open(BytesIO(data), "r", options=options) as container,
+        av.open(BytesIO(data), "r", options=options, metadata_errors="ignore") as container,
     ):
         yield container
 

@@ -32,7 +32,7 @@ def check_before_decoding(
         raise RequestError("A sound must be one file, and not a playlist.", "audio_url")
     else:
         if may_be_mp4(file):  # vLLM would not bound its index.
-            with suppress(av.FFmpegError), opened(file, limits, supervisor):
+            with suppress(av.FFmpegError, ValueError), opened(file, limits, supervisor):
                 pass
         supervisor.expect(len(file) * _SECONDS_A_BYTE_OF_SOUND)
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tokenside.v1 import request_pb2 as pb
 
-from ...core.requests import Api, BlockHashing, Json, Payload, RenderRequest
+from ...core.requests import PART_TYPES, Api, BlockHashing, Json, Payload, RenderRequest
 from ...core.samples import TEXT, text_samples
 from ...core.settings import Limits
 from ..media.sample_files import sample_clip, sample_sound
@@ -136,7 +136,7 @@ def clip_and_sound_checks(modality: str, most: int) -> list[RenderRequest]:
         files = [sample_clip(96, 64, 9), sample_clip(130, 210, 4)]
     else:
         files = [sample_sound(1.37, 22_050), sample_sound(0.8, 16_000)]
-    kind, question = f"{modality}_url", {"type": "text", "text": "What is this?"}
+    kind, question = PART_TYPES[modality], {"type": "text", "text": "What is this?"}
     urls = [f"data:;base64,{pybase64.b64encode_as_string(file)}" for file in files]
     parts = [{"type": kind, kind: {"url": url}} for url in urls]
     contents = [[parts[0], question], [*parts[:most], question]]

@@ -8,7 +8,7 @@ from tokenside.v1 import request_pb2 as pb
 from ...core.errors import RequestError
 from ...core.json_text import read_object
 from ...core.limits import check_arguments, check_message_count, check_part_count, check_value_count
-from ...core.requests import Json
+from ...core.requests import PART_TYPES, Json
 from ...core.settings import Limits
 
 _ATTACHMENT_NUMBERS = count()
@@ -142,7 +142,7 @@ def _parts(message: pb.Message, where: str, attachments: dict[str, bytes]) -> It
 
 
 def _media(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
-    if media.modality not in ("", "image", "video", "audio"):
+    if media.modality and media.modality not in PART_TYPES:
         raise RequestError(
             f'{field}.modality is {media.modality!r}. It must be "image", "video" or "audio".',
             f"{field}.modality",
@@ -153,7 +153,7 @@ def _media(media: pb.Media, field: str, attachments: dict[str, bytes]) -> Json:
         attachments[url] = data
     if not url:
         raise RequestError(f"{field} has no source. Set url or data.", field)
-    kind = f"{media.modality or 'image'}_url"
+    kind = PART_TYPES[media.modality or "image"]
     part: Json = {"type": kind, kind: {"url": url}}
     if media.detail:
         part[kind]["detail"] = media.detail

@@ -6,6 +6,7 @@ import struct
 import tempfile
 from fractions import Fraction
 from functools import cache
+from itertools import dropwhile
 
 import av
 import numpy as np
@@ -35,15 +36,17 @@ def sound(seconds=1, pitch=440, kind="wav", rate=_RATE, channels=1):
 def clip(size=(64, 64), seconds=2, codec="mpeg4", kind="mp4", rate=4, **how):
     """A moving pattern. An MPEG-4 one has a sound track too.
 
-    `how` may have `seed`, `options` for the container, and `pause`: the number of frames for
-    which the picture stands still halfway, which makes the rate variable.
+    `how` may have `seed`, `options` for the container, `coding` for the codec, and `pause`: the
+    number of frames for which the picture stands still halfway, which makes the rate variable.
     """
     noise = np.random.default_rng(how.get("seed", 0)).integers(0, 255, (4, 4, 3), np.uint8)
     pixels = np.kron(noise, np.ones((size[1] // 4 + 1, size[0] // 4 + 1, 1), np.uint8))
     count, options = int(rate * seconds), dict(how.get("options", ()))
     with tempfile.NamedTemporaryFile() as file:  # FFmpeg reopens it to move the index.
         with av.open(file.name, "w", kind, options) as container:
-            video = container.add_stream(codec, rate, _QUICK.get(codec))
+            video = container.add_stream(
+                codec, rate, _QUICK.get(codec, {}) | dict(how.get("coding", ()))
+            )
             video.width, video.height = size
             audio = codec == "mpeg4" and container.add_stream("aac", rate=_RATE, layout="mono")
             for number in range(count):
@@ -58,6 +61,19 @@ def clip(size=(64, 64), seconds=2, codec="mpeg4", kind="mp4", rate=4, **how):
                 samples.sample_rate = _RATE
                 container.mux([*audio.encode(samples), *audio.encode()])
         return file.read()
+
+
+def from_frame(file, first):
+    """The clip from the first key frame after that one, as a cut with no new encoding leaves it."""
+    with av.open(io.BytesIO(file)) as whole, av.open(cut := io.BytesIO(), "w", "mp4") as rest:
+        stream = rest.add_stream_from_template(whole.streams.video[0])
+        packets = [one for one in whole.demux(video=0) if one.size][first:]
+        packets = list(dropwhile(lambda one: not one.is_keyframe, packets))
+        start = packets[0].pts
+        for one in packets:
+            one.stream, one.pts, one.dts = stream, one.pts - start, one.dts - start
+            rest.mux(one)
+    return cut.getvalue()
 
 
 def with_fields(mp4, box, offset, *numbers):
