@@ -10,7 +10,7 @@ from dataclasses import replace
 from statistics import mean
 from typing import NamedTuple
 
-from tokenside.cli.tools.saved import Saved, SavedFile
+from tokenside.cli.tools.saved import Reading, Saved, SavedFile
 from tokenside.client import CallError
 
 from .contenders import CONTENDERS, OURS, RUST, STOCK, Contender, Refused, cpu_seconds, encoded
@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--tool-call-parser", default="hermes", help="for a path or a hub name")
     parser.add_argument("--groups", nargs="+", default=[""], help="beginnings of `custom_id`s")
     args, flags = parser.parse_known_args()
-    requests = [one for one in SavedFile(args.log, "chat") if isinstance(one, Saved)]
+    requests = [one for one in SavedFile(args.log, Reading("chat")) if isinstance(one, Saved)]
     model = MODELS.get(args.model, Model(args.tool_call_parser))
     MODELS[args.model] = replace(model, more_flags=tuple(flags))
     with ExitStack() as stack:
@@ -104,7 +104,7 @@ def main() -> None:
     ours, stock = outcomes[OURS], outcomes[STOCK]
     wrong = [n for n in stock if n not in ours or ours[n].token_ids != stock[n].token_ids]
     if wrong:
-        sys.exit(f"Tokenside differs from stock vLLM on {len(wrong)}: {requests[wrong[0]].where}")
+        sys.exit(f"Tokenside differs from stock vLLM on {len(wrong)}: {requests[wrong[0]].place}")
     groups = {
         start or "all": [n for n in stock if str(requests[n].custom_id or "").startswith(start)]
         for start in args.groups

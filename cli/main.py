@@ -1,13 +1,13 @@
 """Picks the subcommand. Each imports its heavy parts only when it runs, so `--help` is instant."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..core.errors import FatalError, printable
 from ..core.model_files import take_config
+from . import closed_output
 from .options import Flags
 from .servers import gateway, generate, serve, up
 from .servers.config_access import read_config
@@ -51,7 +51,9 @@ def main(argv: Sequence[str] | None = None, **defaults: str) -> None:
         flags.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         flags.fill_from_environment(args)
-        if "default_http" in args:  # It is a server.
+        is_server = "default_http" in args
+        closed_output.end_when_closed(*[2] if is_server else [1, 2])  # A server logs to the second.
+        if is_server:
             read_config(flags, args, take_config(rest)[1])
         if "MODEL" in command.USAGE.split()[0] and not (rest or vars(args).get("models")):
             flags.parser.error("MODEL is missing: give a hub name or a folder")
@@ -62,9 +64,9 @@ def main(argv: Sequence[str] | None = None, **defaults: str) -> None:
         sys.exit("tokenside: " + "\n  ".join(lines))
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # As under `| head`. Python would complain again while exiting.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    except BrokenPipeError:
+        closed_output.discard(sys.stdout.fileno())
+        sys.exit(closed_output.STATUS)
 
 
 def _dashed(arg: str) -> str:

@@ -1,4 +1,4 @@
-"""A real LiteLLM proxy on the docs' recipe. Its counts must be those of what it then sends on."""
+"""A real LiteLLM proxy. Its counts, and ours of its logs, must be those of what it sends on."""
 
 import json
 import secrets
@@ -14,7 +14,7 @@ from .support.engines import together
 from .support.folders import ROOT
 from .support.pages import blocks
 from .support.pair import Repeat, on
-from .support.processes import Process, free_port, http_call
+from .support.processes import Process, free_port, http_call, tokenside, wait_for
 from .support.tap import Tap
 
 ENVIRONMENT = ".cache/tools/litellm"
@@ -72,3 +72,58 @@ def test_litellms_counts_are_exact(pair, tmp_path):
             assert status == 200, rendered
             count = reply.get("total_tokens") or reply["input_tokens"]
             assert count == len(rendered["token_ids"]), sent
+
+
+# The spend log needs a database, so the callback writes the row that LiteLLM would store.
+CALLBACK = """
+import json
+from pathlib import Path
+
+from litellm.integrations.custom_logger import CustomLogger
+from litellm.proxy.spend_tracking.spend_tracking_utils import get_logging_payload
+
+
+class ToFiles(CustomLogger):
+    async def async_log_failure_event(self, kwargs, response_obj, start_time, end_time):
+        spend = get_logging_payload(kwargs, response_obj, start_time, end_time)
+        for name, record in (("standard", kwargs["standard_logging_object"]), ("spend", spend)):
+            with Path(__file__).with_name(name).open("a") as file:
+                print(json.dumps(record, default=str), file=file)
+
+
+to_files = ToFiles()
+"""
+
+
+@on(Repeat("qwen2.5"))
+def test_litellms_logs_give_the_tokens_of_what_it_sent(pair, tmp_path):
+    """The sidecar generates nothing, so each call fails. It is logged all the same."""
+    tap = Tap(pair.sidecar.port)
+    engine = {"model": "hosted_vllm/main", "api_base": f"{tap.url}/v1", "api_key": "none"}
+    config = {
+        "model_list": [{"model_name": "team-chat", "litellm_params": engine}],
+        "litellm_settings": {"callbacks": "callback.to_files"},
+        "general_settings": {"store_prompts_in_spend_logs": True},
+        "router_settings": {"disable_cooldowns": True, "num_retries": 0},
+    }
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "callback.py").write_text(CALLBACK)
+    asked = [
+        ("/v1/chat/completions", LOOP | {"tools": [tool(strict=True)]}),
+        ("/v1/completions", {"prompt": "Once upon a time"}),
+        ("/v1/responses", ASKED[-1][2] | {"instructions": "Be brief."}),
+        ("/v1/chat/completions", chat("word " * 1000)),
+    ]
+    expected, spend = [], tmp_path / "spend"
+    with together(tap, LiteLlm(tmp_path / "config.yaml")) as (_, litellm):
+        for route, body in asked:
+            litellm.post(route, body | {"model": "team-chat"}, litellm.key)
+            _, reply = pair.stock.post(f"{route}/render", json.loads(tap.seen[-1].body))
+            expected.append((reply[0] if "prompt" in body else reply)["token_ids"])
+            wait_for(lambda: spend.exists() and spend.read_text().count("\n") == len(expected))
+    for name, whole in (("standard", expected), ("spend", [*expected[:-1], None])):
+        _, out, err = tokenside(
+            "render", tmp_path / name, "--server", pair.sidecar.address, "--json"
+        )
+        assert [json.loads(line).get("token_ids") for line in out.splitlines()] == whole, err
+    assert "line 4: LiteLLM has cut its texts" in err

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tokenside.cli.tools.misses.cache_sizes import RecentBlocks
 from tokenside.cli.tools.misses.prefix_cache import PrefixCache
 
 from .support.bodies import calls, chat, result
@@ -125,7 +126,13 @@ def test_a_terminal_gets_progress_and_a_chart_and_none_of_a_prompts_codes(pair, 
     screen = os.read(ours, 1 << 16).decode()
     for descriptor in (ours, theirs):
         os.close(descriptor)
-    for words in ("Replaying", "3 requests", "█", "a timestamp changes in the system prompt"):
+    for words in (
+        "Replaying",
+        "3 requests",
+        "█",
+        "from a cache of",
+        "a timestamp changes in the system prompt",
+    ):
         assert words in screen
     assert "\\x07[red]9:1" in screen
     assert "\x07" not in screen
@@ -145,3 +152,29 @@ def test_the_cache_agrees_with_a_comparison_of_all_prompts(prompts):
         has_it = [cache.has_the_last_hit(other) for other in range(number)]
         assert has_it == [one == max(shared) for one in shared]
     assert cache.add("another model", hashes if prompts else []) == 0
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=7), max_size=25), st.sampled_from([0, 500]))
+def test_the_ranks_of_blocks_agree_with_a_plain_list_by_last_use(prompts, prompts_before):
+    recent, newest_first = RecentBlocks(), []
+    for blocks in [[]] * prompts_before + prompts:
+        hashes = [
+            int("".join(map(str, [1, *blocks[: end + 1]])), 3) << 40 for end in range(len(blocks))
+        ]
+        expected = [newest_first.index(one) for one in hashes if one in newest_first]
+        assert [rank for some in recent.add(hashes) for rank in some] == expected
+        newest_first = hashes + [one for one in newest_first if one not in hashes]
+
+
+@on("qwen2.5")
+def test_a_cache_serves_a_round_of_conversations_only_if_it_holds_them_all(pair):
+    log = [{"prompt": list(range(100 * n, 100 * n + 65))} for n in range(1, 11)] * 2
+    how = "--json", "--block-size", "16"
+    found = reuse(pair, log, *how)[1]
+    assert found["reused_tokens"] == 10 * 64
+    assert [(one["cache_tokens"], one["reused_tokens"]) for one in found["cache_sizes"]] == [
+        (512, 0),
+        (1024, 640),
+    ]
+    assert reuse(pair, log, *how, "--cache-tokens", "640")[1]["reused_tokens"] == 10 * 32
+    assert "640 from a cache of 1,000 tokens" in reuse(pair, log, "--cache-tokens=1,000")[1]

@@ -1,6 +1,8 @@
 """Predicted cache hits and `verify --kv-events`, against stock vLLM's engine on the CPU."""
 
 import json
+import random
+import re
 import sys
 import time
 
@@ -15,6 +17,7 @@ from .support.processes import Process, Sidecar, free_port, http_call, tokenside
 pytestmark = pytest.mark.engine
 HASHING = ("--block-size", "32", "--prefix-caching-hash-algo", "sha256_cbor")
 ON_THE_CPU = ("--dtype", "float32", "--enforce-eager", "--max-model-len", "1000")
+SMALL_CACHE_BLOCKS = 36
 CHAT = "/v1/chat/completions"
 
 
@@ -34,7 +37,8 @@ def with_adapter(path):
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     flags = *HASHING, *with_adapter(make_adapter(tmp_path_factory.mktemp("lora") / "noise"))
-    engines = [engine_of(SMOLLM, tmp_path_factory.mktemp("kv"), *flags) for _ in range(2)]
+    sizes = (), ("--num-gpu-blocks-override", str(SMALL_CACHE_BLOCKS))
+    engines = [engine_of(SMOLLM, tmp_path_factory.mktemp("kv"), *flags, *one) for one in sizes]
     with together(Sidecar(SMOLLM, *flags), *engines) as servers:
         yield servers
 
@@ -103,6 +107,21 @@ def test_reuse_predicts_the_engines_hits(fleet):
     assert found["reused_tokens"] == sum(map(cached_tokens, replies)) > 500
     assert {one["kind"] for one in found["causes"]} >= {"timestamp", "salt", "adapter"}
     assert err == ""
+
+
+def test_reuse_predicts_the_hits_of_an_engine_that_evicts(fleet):
+    sidecar, _, engine = fleet
+    choose, turns, log = random.Random(0).randrange, [0] * 7, []
+    for _ in range(24):
+        topic = choose(len(turns))
+        log.append(conversation(20 + topic, turns[topic]))
+        turns[topic] += 1
+    hits = [cached_tokens(engine.post(CHAT, one)[1]) for one in log]
+    size = re.search(r"KV cache size: ([\d,]+) tokens", engine.log)[1]
+    flags = "--server", sidecar.address, "--json", "--cache-tokens", size
+    found = json.loads(tokenside("reuse", "-", *flags, stdin=as_lines(log))[1])
+    assert found["cache_tokens"] == SMALL_CACHE_BLOCKS * 32
+    assert 0 < found["reused_tokens"] == sum(hits) < found["cache_sizes"][-1]["reused_tokens"]
 
 
 def test_verify_passes_on_the_engines_flags(fleet):

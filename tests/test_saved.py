@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenside.cli.tools.file_args import split_files
-from tokenside.cli.tools.saved import Saved, SavedFile
+from tokenside.cli.tools.saved import Reading, Saved, SavedFile
 from tokenside.core.errors import FatalError
 
 from .support.bodies import calls, chat, image, result, text, tool
@@ -24,13 +24,15 @@ def read(tmp_path_factory):
 
     def read(data, api=None):
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(SavedFile(str(path), api))
+        return list(SavedFile(str(path), Reading(api)))
 
     return read
 
 
 def outcomes(requests):
-    return [(one.line, one.body if isinstance(one, Saved) else one.problem) for one in requests]
+    return [
+        (one.place.line, one.body if isinstance(one, Saved) else one.problem) for one in requests
+    ]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_a_bad_line_is_named_and_the_rest_go_on(read, line, words):
 @given(st.lists(st.none() | st.integers(1, len(json.dumps(LONG)) - 1), min_size=1, max_size=6))
 def test_a_line_cut_anywhere_costs_only_itself(read, cuts):
     requests = read("\n".join(json.dumps(LONG)[:cut] for cut in cuts))
-    assert [(one.line, isinstance(one, Saved)) for one in requests] == [
+    assert [(one.place.line, isinstance(one, Saved)) for one in requests] == [
         (number, cut is None) for number, cut in enumerate(cuts, 1)
     ]
 
@@ -100,7 +102,7 @@ def test_a_fault_in_an_indented_request_costs_only_that_request(read):
     assert [isinstance(one, Saved) for one in requests] == [True, False, False, True]
     assert f"at line {2 * whole.count(chr(10)) - 1}, column" in requests[1].problem
     assert requests[1].problem.endswith(f" to {2 * whole.count(chr(10))} are skipped")
-    assert [one.where[-6:] for one in read('[{"prompt": "a"}, 5, {"prompt": "b"}]')][1:] == [
+    assert [str(one.place)[-6:] for one in read('[{"prompt": "a"}, 5, {"prompt": "b"}]')][1:] == [
         "item 2",
         "item 3",
     ]
@@ -180,6 +182,7 @@ def test_a_body_of_two_apis_is_not_guessed(read):
         ("--served-model-name a b missing.jsonl", ["missing.jsonl"]),
         ("--dtype=float32 missing", ["missing"]),
         ("--language-model-only a.json -", ["a.json", "-"]),
+        ("--served-model-name llama3:8 a.har:4 saved:1:2", ["a.har:4", "saved:1:2"]),
     ],
 )
 def test_files_are_told_from_the_values_of_vllms_flags(tmp_path, monkeypatch, line, files):

@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
 from ..options import Flags, bounded
-from .file_args import add_api_flag
+from .file_args import add_reading_flags
 
 if TYPE_CHECKING:
     import grpc
 
     from ...client import RenderClient
     from .misses.prompts import Prompts
+
+_NO_ANSWER = (
+    "\nIs that a running sidecar's gRPC address? Its port is 50051 by default, and not 8000."
+)
 
 
 def add_connect_flags(flags: Flags) -> None:
@@ -29,7 +33,7 @@ def add_cache_report_flags(flags: Flags) -> None:
     add_connect_flags(flags)
     text = "the engine's (default: the server's, else 16)"
     flags.add("--block-size", "TOKENS", text, type=bounded(int, 1, 1 << 20))
-    add_api_flag(flags)
+    add_reading_flags(flags)
     flags.add("--json", None, "print one JSON object")
 
 
@@ -58,6 +62,11 @@ def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderC
 
     if bool(args.model) == bool(args.server):
         raise FatalError("give one of --model MODEL and --server ADDRESS")
+    if (args.server or "").lower().startswith(("http://", "https://")):
+        raise FatalError(
+            "--server takes the sidecar's gRPC address, as HOST:PORT or unix:PATH, and not a URL. "
+            "Its port is 50051 by default. For TLS, add --tls-ca"
+        )
     try:
         if args.model:
             with private_sidecar(args.model, vllm_args) as address, RenderClient(address) as client:
@@ -69,7 +78,8 @@ def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderC
             with RenderClient(args.server, api_key=args.api_key, credentials=tls) as client:
                 yield client
     except CallError as error:
-        raise FatalError(f"the sidecar at {args.server or args.model} gave {error}") from None
+        hint = _NO_ANSWER if args.server and "failed to connect" in error.message else ""
+        raise FatalError(f"the sidecar at {args.server or args.model} gave {error}{hint}") from None
 
 
 @contextmanager

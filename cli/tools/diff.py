@@ -2,16 +2,15 @@
 
 import argparse
 import json
+import os
 from dataclasses import asdict
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
-from ...core.requests import Api
-from ..options import Flags
+from ..options import Flags, pick
 from .connect import add_cache_report_flags, hashed_prompts
-from .file_args import split_files
-from .saved import Saved, SavedFile, Unreadable
+from .file_args import CITED, split_files
+from .saved import Place, Reading, Saved, SavedFile, Unreadable
 
 if TYPE_CHECKING:
     from .misses.prompts import Prompt, Prompts
@@ -19,8 +18,10 @@ if TYPE_CHECKING:
 SUMMARY = "show where and why two requests stop sharing a prefix"
 USAGE = "A B (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
 DESCRIPTION = """\
-A and B are files of one request each. Shows how many tokens and cache blocks they share, the first
+A and B are files of one request each, or lines of a log as `reuse` cites them: LOG:410, or LOG:1:3
+for the third item of line 1. Shows how many tokens and cache blocks they share, the first
 difference, and the part of the request that causes it."""
+LineAndItem = tuple[int, int]
 
 
 def add_flags(flags: Flags) -> None:
@@ -29,7 +30,7 @@ def add_flags(flags: Flags) -> None:
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     files, vllm_args = split_files(rest, 2, 2)
-    requests = [_only_request(name, args.api) for name in files]
+    requests = _requests(files, pick(Reading, args))
     from rich.console import Console
 
     from .misses.causes import find_cause
@@ -74,18 +75,55 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
     return 0
 
 
-def _only_request(name: str, api: Api | None) -> Saved:
-    first, *more = islice(file := SavedFile(name, api), 2)
-    if isinstance(first, Unreadable):
-        raise FatalError(f"{first.where}: {first.problem}")
-    if more:
-        raise FatalError(f"{file.label} holds more than one request. `tokenside reuse` reads a log")
-    return first
+def _requests(files: list[str], reading: Reading) -> list[Saved]:
+    """A log that is cited twice is read once, since it may be a pipe."""
+    cited = [_cited(argument) for argument in files]
+    found: dict[tuple[str, LineAndItem | None], Saved | Unreadable] = {}
+    for name in dict(cited):
+        wanted = {place for other, place in cited if other == name}
+        found |= {(name, at): one for at, one in _find(SavedFile(name, reading), wanted).items()}
+    requests = [found[one] for one in cited]
+    for one in requests:
+        if isinstance(one, Unreadable):
+            raise FatalError(f"{one.place}: {one.problem}")
+    return [one for one in requests if isinstance(one, Saved)]
+
+
+def _cited(argument: str) -> tuple[str, LineAndItem | None]:
+    if os.path.exists(argument) or not (match := CITED.fullmatch(argument)):
+        return argument, None
+    return match[1], (int(match[2]), int(match[3] or 1))
+
+
+def _find(
+    file: SavedFile, wanted: set[LineAndItem | None]
+) -> dict[LineAndItem | None, Saved | Unreadable]:
+    """None stands for the file's only request."""
+    found: dict[LineAndItem | None, Saved | Unreadable] = {}
+    for request in file:
+        if (
+            None in wanted
+            and isinstance(found.setdefault(None, request), Saved)
+            and request.number > 1
+        ):
+            raise FatalError(
+                f"{file.label} holds more than one request. Name a line, as in LOG:410, "
+                "or replay them all with `tokenside reuse`"
+            )
+        if (place := (request.place.line, request.place.item)) in wanted:
+            found[place] = request
+        if None not in wanted and found.keys() == wanted:
+            break
+    for line, item in sorted(filter(None, wanted - found.keys())):
+        raise FatalError(
+            f"no request begins at {Place(file.label, line, item, request.place.unit)}"
+        )
+    return found
 
 
 def _only_prompt(request: Saved, prompts: "Prompts") -> "Prompt":
     if isinstance(rendered := prompts.of(request), str):
-        raise FatalError(f"{request.where}: {rendered}")
+        raise FatalError(f"{request.place}: {rendered}")
     if len(rendered) > 1:
-        raise FatalError(f"{request.where}: it has {len(rendered)} prompts. Keep one")
+        raise FatalError(f"{request.place}: it has {len(rendered)} prompts. Keep one")
     return rendered[0]

@@ -4,10 +4,11 @@ import argparse
 import json
 from typing import TYPE_CHECKING
 
-from ..options import Flags
+from ..options import Flags, pick
 from .connect import add_connect_flags, sidecar
-from .file_args import add_api_flag, split_files
-from .saved import Saved, SavedFile, report
+from .file_args import add_reading_flags, split_files
+from .problems import Problems
+from .saved import Reading, Saved, SavedFile
 
 if TYPE_CHECKING:
     from tokenside.v1.prompt_pb2 import RenderedPrompt
@@ -22,20 +23,20 @@ is unreadable or refused."""
 
 def add_flags(flags: Flags) -> None:
     add_connect_flags(flags)
-    add_api_flag(flags)
+    add_reading_flags(flags)
     flags.add("--json", None, "print a line of JSON for each prompt")
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     files, vllm_args = split_files(rest, 0, 1)
-    requests = SavedFile(files[0] if files else "-", args.api)
+    requests = SavedFile(files[0] if files else "-", pick(Reading, args))
     from rich.console import Console
 
     from .show import show
     from .target import Target
 
     console, any_failed = Console(highlight=False, soft_wrap=True), False
-    with sidecar(args, vllm_args) as client:
+    with sidecar(args, vllm_args) as client, Problems() as problems:
         target = Target(client, takes_any_name=bool(args.model))
         for request in requests:
             head: dict[str, object] = {"request": request.number}
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
             )
             if isinstance(prompts, str):
                 any_failed = True
-                report(request, prompts)
+                problems.add(request.place, prompts)
                 if args.json:
                     print(json.dumps(head | {"error": prompts}))
                 continue
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
                 if args.json:
                     print(json.dumps(head | _plain(prompt)))
                 else:
-                    show(console, request.where, prompt, target)
+                    show(console, str(request.place), prompt, target)
     return int(any_failed)
 
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from ...core.errors import FatalError
 from ...core.requests import Json
-from ..options import Flags
+from ..options import Flags, bounded, pick
 from .connect import add_cache_report_flags, hashed_prompts
 from .file_args import split_files
-from .saved import SavedFile
+from .problems import Problems
+from .saved import Reading, SavedFile
 
 if TYPE_CHECKING:
     from .misses.losses import Loss
@@ -22,19 +23,21 @@ if TYPE_CHECKING:
 SUMMARY = "replay a log, and rank the causes of its cache misses"
 USAGE = "LOG (--model MODEL [vLLM's flags] | --server ADDRESS) [--json]"
 DESCRIPTION = """\
-Replays LOG (- for standard input) in order, against one prefix cache that never evicts. Shows the
-share of tokens that the cache could serve, and the causes that lose the most, each with an example.
+Replays LOG (- for standard input) in order, against one prefix cache. Shows the share of tokens
+that caches of several sizes could serve, and the causes that lose the most, each with an example.
 Exits with 1, after the report, if a line was unreadable or refused."""
 _SECONDS_BETWEEN_PROGRESS_LINES = 10
 
 
 def add_flags(flags: Flags) -> None:
     add_cache_report_flags(flags)
+    text = "the size of the engine's KV cache, as its log gives it (default: it never evicts)"
+    flags.add("--cache-tokens", "N", text, type=bounded(_whole_number, 1))
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     (name,), vllm_args = split_files(rest, 1, 1)
-    log = SavedFile(name, args.api)
+    log = SavedFile(name, pick(Reading, args))
     from rich.console import Console
 
     from .misses.chart import draw
@@ -42,24 +45,35 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
 
     with hashed_prompts(args, vllm_args) as prompts:
         try:
-            with TemporaryFile() as scratch:
-                _run_with_progress(replay := Replay(prompts, scratch), log)
+            with TemporaryFile() as scratch, Problems() as problems:
+                replay = Replay(prompts, scratch, problems, args.cache_tokens)
+                _run_with_progress(replay, log)
+        except BrokenPipeError:
+            raise
         except OSError as error:
             raise FatalError(f"cannot read the log, or write to TMPDIR: {error}") from None
     if not replay.requests:
         raise FatalError(f"no request of {log.label} could be rendered")
     if args.json:
+        curve = replay.sizes.curve()
         result = {
             "requests": replay.requests,
             "skipped": replay.skipped,
             "tokens": replay.tokens,
-            "reused_tokens": replay.reused_tokens,
+            "reused_tokens": curve.get(args.cache_tokens, replay.reused_tokens),
+            "cache_tokens": args.cache_tokens,
+            "cache_sizes": [{"cache_tokens": n, "reused_tokens": curve[n]} for n in curve],
             "causes": [_plain(loss) for loss in replay.losses.ranked()],
         }
         print(json.dumps(result))
     else:
         draw(Console(highlight=False, soft_wrap=True), replay)
     return int(bool(replay.skipped))
+
+
+def _whole_number(text: str) -> int:
+    """vLLM's log writes it with commas."""
+    return int(text.replace(",", ""))
 
 
 def _run_with_progress(replay: "Replay", log: SavedFile) -> None:
@@ -80,7 +94,8 @@ def _run_with_progress(replay: "Replay", log: SavedFile) -> None:
 
 def _plain(loss: "Loss") -> Json:
     example = [
-        {"line": side.line, "custom_id": side.custom_id, **asdict(side.excerpt)}
+        {"line": side.place.line, "item": side.place.item, "custom_id": side.custom_id}
+        | asdict(side.excerpt)
         for side in loss.example
     ]
     return {

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from shlex import quote
 from typing import Any
 
 from tokenside.v1.prompt_pb2 import RenderedPrompt
@@ -44,7 +45,7 @@ class Target:
         except CallError as error:
             if not is_refusal(error):
                 raise
-            return str(error)
+            return f"{error}{self.hint_for(request)}"
 
     def render_all(
         self, requests: Sequence[tuple[Saved, dict[str, Any]]]
@@ -55,11 +56,26 @@ class Target:
             for one, options in requests
         ]
         try:
-            return [result.error.message or result.prompts for result in self.client.batch(items)]
+            results = zip(self.client.batch(items), requests, strict=True)
+            return [
+                result.error.message + self.hint_for(one)
+                if result.error.message
+                else result.prompts
+                for result, (one, _) in results
+            ]
         except CallError as error:  # The batch as a whole may be past one of the server's limits.
             if not is_refusal(error):
                 raise
         return [self.render_or_refusal(one, **options) for one, options in requests]
+
+    def hint_for(self, request: Saved) -> str:
+        """To follow a refusal: the way out, if the sidecar does not know the request's model."""
+        name = request.body.get("model")
+        if self._takes_any_name or not (name and isinstance(name, str)) or name in self._by_name:
+            return ""
+        served = self.info.served_names[0] if len(self.info.models) <= 1 else "SERVED"
+        pair = quote(f"{shorten(name, 100)}={served}")
+        return f" If that name is a gateway's, give --map-model {pair}"
 
     def decode(self, prompt: RenderedPrompt, start: int, end: int) -> str:
         return self.client.detokenize(prompt.token_ids[start:end], model=prompt.model).text

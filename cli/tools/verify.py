@@ -12,10 +12,11 @@ from ...core.engine_match import RenderFingerprint, differences, same_version
 from ...core.errors import FatalError, printable
 from ...core.routes import FINGERPRINT_PATH
 from ...core.samples import image_sample, text_samples
-from ..options import Flags
+from ..options import Flags, pick
 from .connect import add_connect_flags, sidecar
-from .file_args import add_api_flag, split_files
-from .saved import Saved, SavedFile, Unreadable, report
+from .file_args import add_reading_flags, split_files
+from .problems import Problems
+from .saved import Place, Reading, Saved, SavedFile, Unreadable
 
 if TYPE_CHECKING:
     from tokenside.v1.render_pb2 import GetModelInfoResponse
@@ -38,7 +39,7 @@ def add_flags(flags: Flags) -> None:
     flags.add("--vllm-api-key", "KEY", "its key")
     flags.add("--kv-events", "ADDRESS", "check block hashes too, against its events here")
     add_connect_flags(flags)
-    add_api_flag(flags)
+    add_reading_flags(flags)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
@@ -48,7 +49,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
     files, vllm_args = split_files(rest, 0, 1)
     if not args.vllm:
         raise FatalError("give the vLLM server's address as --vllm URL")
-    given = SavedFile(files[0], args.api) if files else None
+    given = SavedFile(files[0], pick(Reading, args)) if files else None
     reference = Reference(args.vllm, args.vllm_api_key, args.tls_ca)
     if not reference.renders:
         print(
@@ -59,7 +60,10 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         model = _model_of(reference, target)
         failed = _compare_versions(model.vllm_version, reference.version)
         failed = failed or _compare_fingerprints(client, model, reference)
-        counts = _compare_all(given or _built_in(model), target, reference, bool(given))
+        with Problems() as problems:
+            # Built-in requests may be refused, with no message: not every model takes tools.
+            requests = given or _built_in(model)
+            counts = _compare_all(requests, target, reference, problems if given else Problems())
         print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
         if args.kv_events:
             failed |= _compare_hashes(args.kv_events, target, model, reference)
@@ -81,20 +85,22 @@ def _built_in(model: "GetModelInfoResponse") -> Iterator[Saved]:
 
     bodies = text_samples() + [image_sample()] * ("image" in model.modalities)
     for number, body in enumerate(bodies, 1):
-        yield Saved(f"built-in request {number}", body, api_of(body))
+        yield Saved(Place("built-in", number, unit="request"), body, api_of(body))
 
 
 def _compare_all(
-    requests: Iterable[Saved | Unreadable], target: "Target", reference: "Reference", given: bool
+    requests: Iterable[Saved | Unreadable],
+    target: "Target",
+    reference: "Reference",
+    problems: Problems,
 ) -> Counter[str]:
-    """Built-in requests may be refused: not every model takes tools."""
     from .drift.reference import NotComparable
 
     counts = Counter[str]()
     for request in requests:
         if isinstance(request, Unreadable):
             counts["unreadable"] += 1
-            report(request, request.problem)
+            problems.add(request.place, request.problem)
             continue
         if len(target.info.models) > 1:
             request = request.with_body({"model": reference.name} | request.body)
@@ -104,9 +110,9 @@ def _compare_all(
             outcome, lines = "not comparable", []
         counts[outcome] += 1
         if outcome == "different":
-            print("\n  ".join(map(printable, [f"{request.where}:", *lines])), end="\n\n")
-        elif lines and given:
-            report(request, lines[0])
+            print("\n  ".join(map(printable, [f"{request.place}:", *lines])), end="\n\n")
+        elif lines:
+            problems.add(request.place, lines[0])
     return counts
 
 
@@ -175,7 +181,7 @@ def _compare(request: Saved, target: "Target", reference: "Reference") -> tuple[
     flags = "likely cause: --served-model-name, --max-model-len, or a parser or --trust flag"
     if isinstance(prompts := target.render_or_refusal(request), str):
         if isinstance(theirs, str):
-            return "refused by both", [f"refused by both: {theirs}"]
+            return "refused by both", [f"refused by both: {theirs}{target.hint_for(request)}"]
         if not reference.renders:  # /tokenize makes few of the engine's checks.
             raise NotComparable
         return "different", [f"only the sidecar refuses it: {prompts}", flags]

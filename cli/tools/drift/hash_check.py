@@ -12,7 +12,7 @@ from tokenside.v1.render_pb2 import GetModelInfoResponse
 
 from ....core.errors import FatalError
 from ....core.requests import HASH_ALGORITHMS, Json
-from ..saved import Saved
+from ..saved import Place, Saved
 from ..target import Target
 from .kv_events import KvEvents, Stored
 from .reference import Reference
@@ -155,7 +155,7 @@ class HashCheck:
         digits = " ".join(str(secrets.randbelow(1000)) for _ in range(self._length))
         ids = self._target.client.tokenize(digits, add_special_tokens=False, model=self._name)
         body = {"model": self._engine.name, "prompt": ids[: self._length], **fields}
-        return Saved("a probe", body, "completion")
+        return Saved(Place("a probe"), body, "completion")
 
     def _image(self, model: str) -> Saved:
         file = b"P5 64 64 255\n" + secrets.token_bytes(64 * 64)
@@ -164,7 +164,9 @@ class HashCheck:
         parts = [{"type": "image_url", "image_url": {"url": url}}, filler]
         # The salt makes even the blocks of the template's own system prompt new.
         body: Json = {"model": model, "cache_salt": secrets.token_hex(8)}
-        return Saved("a probe", body | {"messages": [{"role": "user", "content": parts}]}, "chat")
+        return Saved(
+            Place("a probe"), body | {"messages": [{"role": "user", "content": parts}]}, "chat"
+        )
 
     @property
     def _name(self) -> str:

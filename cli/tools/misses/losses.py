@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ....core.requests import Json
-from ..saved import Saved
+from ..saved import Place, Saved
 from .causes import find_cause, lineage_cause
 from .changes import Change, changes_by_key, first_difference
 from .excerpts import Excerpt, excerpts
@@ -20,8 +20,7 @@ _EXAMINED_OF_A_PATTERN = 25
 
 @dataclass(frozen=True, slots=True)
 class Side:
-    where: str
-    line: int
+    place: Place
     custom_id: object
     excerpt: Excerpt
 
@@ -100,4 +99,4 @@ def _shape(change: Change, old_body: Json, new_body: Json) -> Hashable:
 
 
 def _side(request: Saved, excerpt: Excerpt) -> Side:
-    return Side(request.where, request.line, request.custom_id, excerpt)
+    return Side(request.place, request.custom_id, excerpt)

@@ -7,7 +7,9 @@ from typing import IO
 
 from xxhash import xxh3_64_intdigest
 
-from ..saved import Saved, SavedFile, Unreadable, report
+from ..problems import Problems
+from ..saved import Saved, SavedFile, Unreadable
+from .cache_sizes import CacheSizes
 from .losses import Losses
 from .prefix_cache import PrefixCache
 from .prompts import Prompt, Prompts
@@ -20,11 +22,19 @@ _BATCHES_AHEAD = 2
 _LEAST_LOSS = 32
 """Fewer tokens than this recur by chance, as a template's own words do."""
 _BY_CHANCE = ("message", "image", "video", "audio", "api")
+_OTHER_COUNT = (
+    "counted as {} tokens, where the log says {}. The engine may have another model or other "
+    "flags, or the gateway may have changed the request or left a field out of the log"
+)
 
 
 class Replay:
-    def __init__(self, prompts: Prompts, scratch: IO[bytes]) -> None:
+    def __init__(
+        self, prompts: Prompts, scratch: IO[bytes], problems: Problems, cache_tokens: int | None
+    ) -> None:
         self.requests = self.skipped = self.tokens = self.reused_tokens = 0
+        """The reused tokens are those of a cache that never evicts."""
+        self.sizes, self._problems = CacheSizes(cache_tokens), problems
         self.block_sizes: set[int] = set()
         self.losses = Losses(prompts)
         self._prompts = prompts
@@ -49,6 +59,9 @@ class Replay:
             if isinstance(request, Unreadable):
                 self._skip(request, request.problem)
                 continue
+            if not request.reached_an_engine:
+                self._problems.add(request.place, "left out, since the gateway's cache answered it")
+                continue
             batch.append(request)
             size += request.characters
             if len(batch) == _BATCH_REQUESTS or size >= _BATCH_CHARACTERS:
@@ -63,8 +76,13 @@ class Replay:
                 self._skip(request, prompts)
                 continue
             self.requests += 1
+            before = self.tokens
             for prompt in prompts:
                 self._add(prompt)
+            if request.logged_tokens not in (0, tokens := self.tokens - before):
+                self._problems.add(
+                    request.place, _OTHER_COUNT.format(tokens, request.logged_tokens)
+                )
 
     def _add(self, prompt: Prompt) -> None:
         size, length = self._prompts.block_size(prompt.request), len(prompt.rendered.token_ids)
@@ -73,7 +91,9 @@ class Replay:
         self.block_sizes.add(size)
         self.tokens += length
         # An engine computes at least the last token, and so the block that it is in.
-        self.reused_tokens += min(hits, (length - 1) // size) * size
+        most_hits = (length - 1) // size
+        self.reused_tokens += min(hits, most_hits) * size
+        self.sizes.add(prompt.model, hashes, size, most_hits)
 
         scopes = _number(prompt.lineage, hashes[hits - 1 : hits]), _number(prompt.model)
         missed, shares_the_prefix = prompt.tokens(hits * size), self._cache.has_the_last_hit
@@ -97,7 +117,7 @@ class Replay:
 
     def _skip(self, request: Saved | Unreadable, problem: str) -> None:
         self.skipped += 1
-        report(request, problem)
+        self._problems.add(request.place, problem)
 
 
 def _number(*values: object) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...core.requests import Json
+from ....core.requests import Json
 
 # Joined files keep their byte order marks, and old Windows tools end a file with Ctrl-Z.
 _NOT_BETWEEN = re.compile(r"[^\s\[\],\ufeff\x1a]")
@@ -25,7 +25,7 @@ class Found:
     """Counts from 1 among those that start on that line."""
     value: Json | str
     """An object, or what is wrong with the text in its place."""
-    characters: int = 0
+    text: str = ""
 
 
 def json_objects(file: io.BufferedReader, is_record: Callable[[Json], bool]) -> Iterator[Found]:
@@ -41,7 +41,7 @@ def json_objects(file: io.BufferedReader, is_record: Callable[[Json], bool]) -> 
         if isinstance(value, dict):
             cursor.advance(len(text))
             fault = None if _is_unicode(text) else "not UTF-8 or UTF-16. Save it as UTF-8"
-            yield Found(line, item, fault or value, len(text))
+            yield Found(line, item, fault or value, text)
         else:
             yield Found(line, item, "a request is a JSON object" + _skip(cursor, is_record))
     if cursor.damage:

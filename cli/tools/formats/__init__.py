@@ -1,0 +1,1 @@
+"""The kinds of file and record in which requests are saved."""
