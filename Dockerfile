@@ -40,6 +40,7 @@ ARG VLLM
 COPY requirements/${VLLM}/sidecar.txt .
 # What goes: headers, debugging symbols, the packages' tests, translations and sample vocabularies,
 # and vLLM's binaries, which are GPU kernels and its Rust server. numpy.testing imports from _core.
+# torchaudio's binaries need CUDA, and it resamples without them.
 # A read-only root cannot cache bytecode, so every start would compile torch and vLLM again.
 RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
     && uv pip uninstall pip \
@@ -48,6 +49,7 @@ RUN uv pip install --no-deps --reinstall --requirements sidecar.txt \
     && rm -r include share/doc share/man share/terminfo lib/python3.11/idlelib \
     && rm -r "$packages/torch/include" "$packages/vllm/vllm-rs" \
     && find "$packages/vllm" \( -name '*.so' -o -name include -type d \) -prune -exec rm -r {} + \
+    && rm "$packages"/torchaudio/lib/*.so \
     && rm -r "$packages/pycountry/locales" "$packages"/mistral_common/data/tekken_*.json \
     && find "$packages" -name tests -type d -not -path '*/numpy/_core/*' -prune -exec rm -r {} + \
     && find . -name '*.a' -delete \

@@ -78,7 +78,7 @@ def test_bad_features_never_reach_the_engine(rig):
         answer(rig, long)
     prompt, other = (rendered(rig, body, "SOURCE") for body in requests_of(rig[0], 30)[:2])
     for source, words in (
-        (other.features[0].source, "hash that is not"),
+        (other.features[0].source, "(hash|span) that is not"),
         (b"junk", ""),
         (claiming(10**8, clip()), "--max-clip-frames"),
     ):
@@ -86,3 +86,13 @@ def test_bad_features_never_reach_the_engine(rig):
         with pytest.raises(CallError, match=f"INVALID_ARGUMENT.*{words}"):
             answer(rig, prompt)
     assert answer(rig, other)[0]
+
+
+def test_only_a_sounds_hash_may_differ_between_machines(rig):
+    prompt = rendered(rig, requests_of(rig[0], 40)[1], "SOURCE")
+    expected, prompt.features[0].hash = answer(rig, prompt)[0], "from another CPU"
+    if rig[0] == "audio":
+        assert answer(rig, prompt)[0] == expected
+    else:
+        with pytest.raises(CallError, match="hash that is not"):
+            answer(rig, prompt)

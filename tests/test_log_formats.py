@@ -46,8 +46,11 @@ def read(tmp_path):
         (BODY | {"metadata": {"system": "billing", "prompt": "v2"}, "usage": {"input": 3}}, None),
         (BODY | {"echo": {"tools": [tool()]}}, None),
         (BODY | {"params": {"tools": [tool("other")]}}, "."),
+        ({"a": BODY | {"params": {"tools": [tool("other")]}}}, "a."),
+        (BODY | {"request": {"prompt": "x"}, "response": {"tool_choice": "none"}}, None),
+        (spend_log(BODY | {"prompt_cache_key": "REDACTED_BY_LITELM"}), None),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_the_whole_request_is_found(read, record, path):
     (request,) = read(record, body_path=path)
@@ -109,11 +112,17 @@ def test_the_standard_payload_keeps_every_api_as_messages(read, call, logged, ap
         ({"input": BODY, "output": "Hello"}, "Give --body-path input"),
         ({"event": {"sent": BODY}}, "Give --body-path event.sent"),
         ({"prompt": "Its title", "payload": BODY}, "Give --body-path payload"),
+        ({"request": {"payload": BODY}}, "Give --body-path request.payload"),
+        ({"request": chat("Hi"), "tools": [tool()]}, '"tools" beside "request"'),
+        ({"body": chat("Hi", extra={"tools": [tool()]})}, "give --body-path body. if"),
+        (chat("Hi", spans=[{}, {"llm.tools": json.dumps([tool()])}]), '"tools" under "spans"'),
+        (spend_log(chat("Hi", chat_template_kwargs={"key": "REDACTED_BY_LITELM"})), "masked"),
+        ({"path": "/v1/embeddings", "body": {"input": "a"}}, "not supported"),
         ({"input": ["a", "b"]}, "embeddings, which are not supported"),
         ({"input": "a", "encoding_format": "base64"}, "embeddings"),
         ({"input": "a", "model": "Qwen3-Embedding-4B"}, "embeddings"),
     ],
-    ids=range(19),
+    ids=range(25),
 )
 def test_a_part_of_a_request_is_never_taken_for_the_whole(read, record, words):
     bad, good = read(record, BODY)
@@ -122,7 +131,7 @@ def test_a_part_of_a_request_is_never_taken_for_the_whole(read, record, words):
 
 
 def test_a_chat_about_litellms_marks_is_whole(read):
-    body = chat('What do litellm_truncated and "redacted-by-litellm" mean?')
+    body = chat('What do (litellm_truncated) and "redacted-by-litellm" mean?')
     assert read(standard_payload(body))[0].body["messages"] == body["messages"]
 
 
@@ -133,10 +142,15 @@ def test_an_archive_gives_its_calls_for_text_in_the_order_of_their_times(read):
         har_entry({"input": "a"}, 1, "https://gateway/v1/embeddings"),
         har_entry(BODY, 2, "https://gateway/v1/messages/count_tokens"),
         har_entry({"prompt": "shown"}, 3, "https://gateway/telemetry"),
-        har_entry(BODY, 4, "https://gateway/invocations"),
+        har_entry(chat("Hi"), 4, "https://gateway/scorecard/chat"),
+        har_entry({"text": "Hi"}, 5, "https://gateway/channels/1/messages"),
+        har_entry(BODY, 6) | {"response": {"status": 429}},
     )
-    found = [(one.place.in_file, one.api) for one in read(archive)]
-    assert found == [("entry 6", "chat"), ("entry 2", "messages")]
+    assert [(one.place.in_file, one.api, one.left_out) for one in read(archive)] == [
+        ("entry 6", "chat", ""),
+        ("entry 8", "chat", "the call failed"),
+        ("entry 2", "messages", ""),
+    ]
 
 
 def test_a_record_that_lacks_the_path_is_reported(read):
@@ -188,9 +202,12 @@ def test_reuse_counts_the_tools_and_cites_what_diff_takes(pair, run, name):
 def test_lines_that_fail_alike_give_one_message(run):
     log = [spend_log(chat(cut("word " * (500 + n)))) for n in range(30)] + [spend_log(BODY)]
     log += [spend_log(BODY, prompt_tokens=5), spend_log(BODY, cache_hit="True")]
+    log += [standard_payload(BODY, status="failure")]
     status, found, err = run("reuse", as_lines(log), "--json", "--block-size=16")
     assert (status, found["requests"], found["skipped"]) == (1, 2, 30)
-    cut_lines, from_its_cache, other_count = err.splitlines()
+    assert (found["left_out"], found["other_counts"]) == (2, 1)
+    cut_lines, from_its_cache, failed, other_count = err.splitlines()
+    assert "line 34: left out, since the call failed" in failed
     assert "line 1: LiteLLM has cut" in cut_lines
     assert "30 requests alike; also line 2;" in cut_lines
     assert "line 33: left out" in from_its_cache
@@ -207,6 +224,12 @@ def test_a_gateways_name_for_a_model_is_mapped_as_the_error_says(pair, run):
     maps = f"--map-model={ALIAS}=main", "--map-model=hosted_vllm/*=alias"
     assert run("reuse", log, "--json", *maps)[1]["requests"] == 3
     assert run(*verify, *maps)[:2] == (0, "3 same\n")
+
+
+@on("qwen2.5")
+def test_the_http_port_is_not_taken_for_the_server(pair):
+    server = f"127.0.0.1:{pair.sidecar.port}"
+    assert "speaks HTTP" in tokenside("render", "--server", server, stdin=as_lines([BODY]))[2]
 
 
 @pytest.mark.parametrize(

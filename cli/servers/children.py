@@ -86,10 +86,11 @@ class Child:
 @contextmanager
 def private_sidecar(model: str, flags: Sequence[str] = ()) -> Iterator[str]:
     """Gives the address of a one-worker sidecar on a Unix socket."""
-    from rich.console import Console
     from rich.text import Text
 
-    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    from ..console import Output
+
+    console = Output(stderr=True)
     status = console.status("Starting")
 
     def show(record: Json) -> None:

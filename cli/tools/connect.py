@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from ...client import RenderClient
     from .misses.prompts import Prompts
 
-_NO_ANSWER = (
-    "\nIs that a running sidecar's gRPC address? Its port is 50051 by default, and not 8000."
+_WHAT_SERVER_TAKES = (
+    "--server takes the sidecar's gRPC address, as HOST:PORT or unix:PATH. Its port is 50051 by "
+    "default. For TLS, add --tls-ca"
 )
 
 
@@ -63,10 +64,7 @@ def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderC
     if bool(args.model) == bool(args.server):
         raise FatalError("give one of --model MODEL and --server ADDRESS")
     if (args.server or "").lower().startswith(("http://", "https://")):
-        raise FatalError(
-            "--server takes the sidecar's gRPC address, as HOST:PORT or unix:PATH, and not a URL. "
-            "Its port is 50051 by default. For TLS, add --tls-ca"
-        )
+        raise FatalError(f"{args.server} is a URL. {_WHAT_SERVER_TAKES}")
     try:
         if args.model:
             with private_sidecar(args.model, vllm_args) as address, RenderClient(address) as client:
@@ -78,8 +76,9 @@ def sidecar(args: argparse.Namespace, vllm_args: list[str]) -> Iterator["RenderC
             with RenderClient(args.server, api_key=args.api_key, credentials=tls) as client:
                 yield client
     except CallError as error:
-        hint = _NO_ANSWER if args.server and "failed to connect" in error.message else ""
-        raise FatalError(f"the sidecar at {args.server or args.model} gave {error}{hint}") from None
+        if args.server and "http1.x server" in error.message:
+            raise FatalError(f"{args.server} speaks HTTP. {_WHAT_SERVER_TAKES}") from None
+        raise FatalError(f"the sidecar at {args.server or args.model} gave {error}") from None
 
 
 @contextmanager

@@ -31,8 +31,7 @@ def add_flags(flags: Flags) -> None:
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     files, vllm_args = split_files(rest, 2, 2)
     requests = _requests(files, pick(Reading, args))
-    from rich.console import Console
-
+    from ..console import Output
     from .misses.causes import find_cause
     from .misses.excerpts import excerpts
     from .misses.prompts import common_length
@@ -62,7 +61,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         }
         print(json.dumps(result))
         return 0
-    console = Console(highlight=False, soft_wrap=True)
+    console = Output()
     whole = f"{blocks:,} block{'s' * (blocks != 1)} of {block_size}"
     shared = f"{tokens:,} of {lengths[1]:,} tokens are shared: {whole}"
     console.print(bar(tokens, lengths[1], "green") + shared)

@@ -30,12 +30,11 @@ def add_flags(flags: Flags) -> None:
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     files, vllm_args = split_files(rest, 0, 1)
     requests = SavedFile(files[0] if files else "-", pick(Reading, args))
-    from rich.console import Console
-
+    from ..console import Output
     from .show import show
     from .target import Target
 
-    console, any_failed = Console(highlight=False, soft_wrap=True), False
+    console, any_failed = Output(), False
     with sidecar(args, vllm_args) as client, Problems() as problems:
         target = Target(client, takes_any_name=bool(args.model))
         for request in requests:

@@ -38,8 +38,7 @@ def add_flags(flags: Flags) -> None:
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     (name,), vllm_args = split_files(rest, 1, 1)
     log = SavedFile(name, pick(Reading, args))
-    from rich.console import Console
-
+    from ..console import Output
     from .misses.chart import draw
     from .misses.replay import Replay
 
@@ -59,6 +58,8 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         result = {
             "requests": replay.requests,
             "skipped": replay.skipped,
+            "left_out": replay.left_out,
+            "other_counts": replay.other_counts,
             "tokens": replay.tokens,
             "reused_tokens": curve.get(args.cache_tokens, replay.reused_tokens),
             "cache_tokens": args.cache_tokens,
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         }
         print(json.dumps(result))
     else:
-        draw(Console(highlight=False, soft_wrap=True), replay)
+        draw(Output(), replay)
     return int(bool(replay.skipped))
 
 
@@ -77,10 +78,11 @@ def _whole_number(text: str) -> int:
 
 
 def _run_with_progress(replay: "Replay", log: SavedFile) -> None:
-    from rich.console import Console
     from rich.progress import Progress
 
-    console, last_line = Console(stderr=True, soft_wrap=True), time.monotonic()
+    from ..console import Output
+
+    console, last_line = Output(stderr=True), time.monotonic()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Replaying", total=log.size)
         for _ in replay.run(log):

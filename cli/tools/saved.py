@@ -19,14 +19,14 @@ from .formats.wrappers import WRAPPER_KEYS, unwrap, values_at
 @dataclass(frozen=True, slots=True)
 class Place:
     file: str
-    line: int = 0
+    line: int = -1
     """In a HAR file, the number of the entry."""
     item: int = 1
     """Counts from 1 among the requests that begin on that line."""
     unit: str = "line"
 
     def __str__(self) -> str:
-        return f"{self.file}, {self.in_file}" if self.line else self.file
+        return f"{self.file}, {self.in_file}" if self.line >= 0 else self.file
 
     @property
     def in_file(self) -> str:
@@ -43,7 +43,7 @@ class Saved:
     custom_id: object = None
     characters: int = 0
     logged_tokens: int = 0
-    reached_an_engine: bool = True
+    left_out: str = ""
 
     def with_body(self, body: Json) -> "Saved":
         return replace(self, body=body)
@@ -131,13 +131,14 @@ class SavedFile:
             return Unreadable(place, given, self._count)
         custom_id = given.get("custom_id")
         try:
-            record = Record(given) if self._reading.body_path == "." else unwrap(given)
-            if may_be_cut:
+            is_as_it_is = (self._reading.body_path or "").endswith(".")
+            record = Record(given) if is_as_it_is else unwrap(given, self._path)
+            if may_be_cut and not is_as_it_is:
                 litellm.check_is_whole(record.body)
             api = record.api or _api_of(record.body, self._reading.api)
         except BadRecord as error:
             return Unreadable(place, str(error), self._count, custom_id)
-        facts = characters, record.logged_tokens, record.reached_an_engine
+        facts = characters, record.logged_tokens, record.left_out
         return Saved(place, self._with_mapped_name(record), api, self._count, custom_id, *facts)
 
     def _with_mapped_name(self, record: Record) -> Json:

@@ -75,7 +75,7 @@ class Target:
             return ""
         served = self.info.served_names[0] if len(self.info.models) <= 1 else "SERVED"
         pair = quote(f"{shorten(name, 100)}={served}")
-        return f" If that name is a gateway's, give --map-model {pair}"
+        return f" If that is a gateway's name for a model, give --map-model {pair}"
 
     def decode(self, prompt: RenderedPrompt, start: int, end: int) -> str:
         return self.client.detokenize(prompt.token_ids[start:end], model=prompt.model).text

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,6 +65,7 @@ class MediaInputs:
     def _from_sources(
         self, request: GenerationRequest, media: dict[str, list[MediaInput]]
     ) -> dict[str, list[MultiModalKwargsItem]]:
+        """Also gives each sound in `media` the hash that it has here."""
         if not all(one.source for one in request.media):
             raise RequestError(
                 "Give every feature tensors, or every one its source.", "prompt.features"
@@ -88,6 +90,9 @@ class MediaInputs:
         spans = find_spans(self._renderer, request.token_ids, result)
         for modality, some in media.items():
             for index, one in enumerate(some):
+                if modality == "audio" and one.uuid is None:
+                    # The bits of a resampled sound, and so its hash, depend on the CPU's routines.
+                    some[index] = one = replace(one, hash=result.hashes[modality][index])
                 if one.hash != (result.hashes if one.uuid is None else of_uuids)[modality][index]:
                     raise one.error("has a hash that is not that of its source, or of its uuid")
                 if spans.get(modality, [])[index : index + 1] != [_range(one)]:

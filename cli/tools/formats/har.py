@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from ....core.requests import Json
-from .record import parsed
+from .record import has_a_request, parsed
 from .routes import api_at, generates_no_text, only_counts
 
 
@@ -29,12 +29,21 @@ def body_of(request: Json) -> object:
     return posted.get("text") if isinstance(posted, dict) else None
 
 
+def has_failed(entry: Json) -> bool:
+    response = entry.get("response")
+    status = response.get("status") if isinstance(response, dict) else None
+    return isinstance(status, int) and status >= 400
+
+
 def _asks_for_text(entry: Json) -> bool:
     """An archive also has the pages, pictures and other calls of all that was recorded."""
     request = entry.get("request")
-    if not isinstance(request, dict) or request.get("method") != "POST":
+    if not isinstance(request, dict) or not (body_of(request) or request.get("method") == "POST"):
         return False
     if only_counts(url := str(request.get("url"))) or generates_no_text(url):
         return False
-    body = parsed(body_of(request))
-    return bool(api_at(url)) or (isinstance(body, dict) and body.keys() >= {"messages", "model"})
+    if not isinstance(body := parsed(body_of(request)), dict):
+        return bool(api_at(url))
+    first = body["messages"][:1] if isinstance(body.get("messages"), list) else []
+    is_a_chat = any(isinstance(one, dict) and "role" in one for one in first)
+    return is_a_chat or (has_a_request(body) and bool(api_at(url)))

@@ -5,7 +5,15 @@ import re
 
 from ....core.errors import shorten
 from ....core.requests import Api, Json
-from .record import BadRecord, Record, as_object, has_a_request
+from .record import (
+    FAILED,
+    FROM_THE_GATEWAYS_CACHE,
+    REQUEST_KEYS,
+    BadRecord,
+    Record,
+    as_object,
+    has_a_request,
+)
 
 _API_OF_CALL: dict[str, Api] = {
     "completion": "chat",
@@ -16,8 +24,10 @@ _API_OF_CALL: dict[str, Api] = {
     "aresponses": "responses",
     "anthropic_messages": "messages",
 }
+_IN_THE_PROMPT = {*REQUEST_KEYS, "system", "instructions", "tools", "functions", "documents"}
+_IN_THE_PROMPT |= {"chat_template", "chat_template_kwargs", "cache_salt", "response_format"}
 _WAY_OUT_BY_MARK = {
-    r"\(litellm_truncated\b": (
+    r"\(litellm_truncated\D{1,12}\d": (
         "LiteLLM has cut its texts. To keep them whole, raise MAX_STRING_LENGTH_PROMPT_IN_DB "
         "in LiteLLM's environment"
     ),
@@ -30,6 +40,10 @@ _WAY_OUT_BY_MARK = {
     ),
     r'(?<!\\)"redacted-by-litellm"': (
         "LiteLLM has redacted its messages. To keep them, set turn_off_message_logging to false"
+    ),
+    r'(?<!\\)"REDACTED_BY_LITELM"': (
+        "LiteLLM has masked a value whose name looks like a credential's. Its standard logging "
+        "payload keeps those of tools"
     ),
 }
 
@@ -55,17 +69,18 @@ def read(record: Json) -> Record:
         if provider == "hosted_vllm" and api == "chat" and isinstance(body.get("tools"), list):
             body["tools"] = list(map(_without_strict, body["tools"]))
     tokens = record.get("prompt_tokens")
-    from_its_cache = record.get("cache_hit") in (True, "True")
-    return Record(body, api, names, tokens if isinstance(tokens, int) else 0, not from_its_cache)
+    left_out = FROM_THE_GATEWAYS_CACHE if record.get("cache_hit") in (True, "True") else ""
+    left_out = FAILED if record.get("status") == "failure" else left_out
+    return Record(body, api, names, tokens if isinstance(tokens, int) else 0, left_out)
 
 
 def may_be_cut(text: str) -> bool:
     """A quick look at a record, in any format: its body may have been copied out of such a log."""
-    return "litellm" in text or "[base64_data" in text
+    return "litellm" in text or "LITELM" in text or "[base64_data" in text
 
 
 def check_is_whole(body: Json) -> None:
-    text = json.dumps(body)
+    text = json.dumps({key: value for key, value in body.items() if key in _IN_THE_PROMPT})
     for mark, way_out in _WAY_OUT_BY_MARK.items():
         if re.search(mark, text):
             raise BadRecord(way_out)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ....core.requests import Api, Json
 
 REQUEST_KEYS = ("messages", "prompt", "input")
+FAILED, FROM_THE_GATEWAYS_CACHE = "the call failed", "the gateway's cache answered it"
 
 
 class BadRecord(ValueError):
@@ -21,7 +22,8 @@ class Record(NamedTuple):
     """Of its model, such as a gateway's alias."""
     logged_tokens: int = 0
     """The size of its prompt, if the log has that."""
-    reached_an_engine: bool = True
+    left_out: str = ""
+    """Why it filled no engine's cache, if the log shows that."""
 
 
 def parsed(value: object) -> object:

@@ -11,7 +11,9 @@ _ROUTE_ENDS: dict[str, Api] = {
     "/responses": "responses",
 }
 # Their bodies have an `input` or a `prompt` too.
-_OTHER_ROUTES = re.compile("embed|rerank|score|pooling|classify|moderations|audio|images|tokenize")
+_OTHER_ROUTES = re.compile(
+    r"\b(embed(dings)?|rerank|score|pooling|classify|moderations|audio|images|(de)?tokenize)\b"
+)
 
 
 def api_at(url: str) -> Api | None:

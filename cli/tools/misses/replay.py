@@ -34,6 +34,7 @@ class Replay:
     ) -> None:
         self.requests = self.skipped = self.tokens = self.reused_tokens = 0
         """The reused tokens are those of a cache that never evicts."""
+        self.left_out = self.other_counts = 0
         self.sizes, self._problems = CacheSizes(cache_tokens), problems
         self.block_sizes: set[int] = set()
         self.losses = Losses(prompts)
@@ -59,8 +60,9 @@ class Replay:
             if isinstance(request, Unreadable):
                 self._skip(request, request.problem)
                 continue
-            if not request.reached_an_engine:
-                self._problems.add(request.place, "left out, since the gateway's cache answered it")
+            if request.left_out:
+                self.left_out += 1
+                self._problems.add(request.place, f"left out, since {request.left_out}")
                 continue
             batch.append(request)
             size += request.characters
@@ -80,6 +82,7 @@ class Replay:
             for prompt in prompts:
                 self._add(prompt)
             if request.logged_tokens not in (0, tokens := self.tokens - before):
+                self.other_counts += 1
                 self._problems.add(
                     request.place, _OTHER_COUNT.format(tokens, request.logged_tokens)
                 )

@@ -74,9 +74,7 @@ class FileLayouts:
 
         if isinstance(item.file, str):
             raise StepAside("frame_list")
-        if b"do_sample_frames" in exact_bytes(
-            options
-        ):  # Only real frames have their bounds checked.
+        if "do_sample_frames" in repr(options):  # Only real frames have their bounds checked.
             raise StepAside("options")
         header = read_clip(item.file, run.media.limits, run.media.supervisor)
         run.media.supervisor.expect(header.frames * _SECONDS_A_FRAME_OF_THE_HEADER)
