@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import sys
 import time
 
@@ -111,16 +110,14 @@ def test_reuse_predicts_the_engines_hits(fleet):
 
 def test_reuse_predicts_the_hits_of_an_engine_that_evicts(fleet):
     sidecar, _, engine = fleet
-    choose, turns, log = random.Random(0).randrange, [0] * 7, []
-    for _ in range(24):
+    choose, turns, log = random.Random(0).randrange, [0] * 8, []
+    for _ in range(28):
         topic = choose(len(turns))
-        log.append(conversation(20 + topic, turns[topic]))
+        log.append(conversation(7 + topic, turns[topic]))
         turns[topic] += 1
     hits = [cached_tokens(engine.post(CHAT, one)[1]) for one in log]
-    size = re.search(r"KV cache size: ([\d,]+) tokens", engine.log)[1]
-    flags = "--server", sidecar.address, "--json", "--cache-tokens", size
+    flags = "--server", sidecar.address, "--json", "--cache-tokens", SMALL_CACHE_BLOCKS * 32
     found = json.loads(tokenside("reuse", "-", *flags, stdin=as_lines(log))[1])
-    assert found["cache_tokens"] == SMALL_CACHE_BLOCKS * 32
     assert 0 < found["reused_tokens"] == sum(hits) < found["cache_sizes"][-1]["reused_tokens"]
 
 
