@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from tokenside.client import AsyncRenderClient, CallError
+from tokenside.core.fast_paths import LAYOUT_PATHS
 from tokenside.v1 import render_pb2
 from tokenside.v1.request_pb2 import Chat, Completion, ContentPart, Media, Message, Tool
 
@@ -37,7 +38,7 @@ def test_model_info(pair):
         ["text"],
         version("vllm"),
     )
-    assert [path.name for path in info.fast_paths if not path.enabled] == ["image_layout"]
+    assert [path.name for path in info.fast_paths if not path.enabled] == [*LAYOUT_PATHS.values()]
     assert pair.client.chat(chat("Hi")).fingerprint == info.fingerprint
     assert (info.fingerprint.dtype, info.fingerprint.hash_model) == ("bfloat16", "")
 

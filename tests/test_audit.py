@@ -52,7 +52,8 @@ def audit_of(sidecar, body, **options):
 
 
 def paths_off(sidecar):
-    return {path.name for path in sidecar.client.model_info().fast_paths if not path.enabled}
+    off = {path.name for path in sidecar.client.model_info().fast_paths if not path.enabled}
+    return off - {"video_layout", "audio_layout"}  # The model takes neither.
 
 
 def test_an_image_at_the_moment_of_readiness_loads_nothing(sidecar):

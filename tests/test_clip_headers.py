@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import pytest
 
 from tokenside.core.settings import Limits
 from tokenside.core.supervision import Supervisor
@@ -61,6 +62,7 @@ def generated_clip(choose):
     return file.getvalue()
 
 
+@pytest.mark.families
 def test_generated_clips():
     from vllm.multimodal.video_decoders.opencv import OpenCVVideoBackendMixin as Stock
 
@@ -68,12 +70,16 @@ def test_generated_clips():
 
     doubts = Counter()
     for seed in range(examples(120)):
-        header = read_clip(file := generated_clip(random.Random(seed)), Limits(), Supervisor())
+        try:
+            file = generated_clip(random.Random(seed))
+        except av.FFmpegError:  # A container takes only some times.
+            continue
+        header = read_clip(file, Limits(), Supervisor())
         doubts[header.doubt] += 1
         if not header.doubt:
             found = Stock.get_video_metadata(file, cap=(capture := Stock.open_video_capture(file)))
             decoded = sum(iter(capture.grab, False))
             assert (found.total_frames_num, decoded) == (header.frames, header.frames), seed
             assert found.original_fps == header.frames_a_second
-    assert doubts[""] > doubts.total() / 3
+    assert doubts[""] > examples(120) / 3
     assert doubts.keys() >= {"format", "frame_count", "variable_rate"}

@@ -94,6 +94,7 @@ def test_the_native_sidecar_passes_its_probes_and_serves_on_its_socket(tmp_path_
         assert not socket.exists()
 
 
+@pytest.mark.families
 def test_the_shared_renderer_is_alive_while_it_starts_and_serves_while_it_drains(tmp_path):
     renderer = Launched(CONTAINERS["render/render"], tmp_path)
     service = load("render/service.yaml")["spec"]["ports"]

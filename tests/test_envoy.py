@@ -18,6 +18,7 @@ from .support.questions import question
 from .support.stock import Stock
 from .support.tap import Tap
 
+pytestmark = pytest.mark.families
 CHAT, COUNT = PATH_OF_API["chat"], "x-tokenside-prompt-tokens"
 
 

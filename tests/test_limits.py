@@ -222,6 +222,7 @@ def test_a_cancelled_download_is_dropped(sidecar, host):
     wait_for(lambda: not connections(), 2)
 
 
+@pytest.mark.families
 def test_memory_levels_off(sidecar):
     """Every cache fills many times over: each conversation is new, and has a history and tools."""
     stub = RenderServiceStub(sidecar.client.channel)
@@ -248,7 +249,8 @@ def test_memory_levels_off(sidecar):
             list(threads.map(send, range(start, start + 800)))
             sizes.append(sum(process.memory_info().rss for process in sidecar.processes()))
     assert sizes[2] - sizes[1] < 10e6  # Kept whole, these 800 conversations would take over 40 MB.
-    assert misses() - at_start >= 3 * 2400 * 0.9
+    # A tenth are cancelled, and a few that begin again as heavy requests find their own messages.
+    assert misses() - at_start >= 3 * 2400 * 0.85
     for expected in (3, 0):  # An early one has been forgotten, and is now remembered again.
         before = misses()
         send(2)

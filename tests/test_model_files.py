@@ -131,6 +131,7 @@ def test_a_bad_file_is_logged_and_counted_and_what_was_serving_goes_on(served):
     assert sidecar.metrics()["tokenside_bad_model_files"] == 0
 
 
+@pytest.mark.families
 def test_with_no_model_left_it_is_not_ready(served):
     sidecar, config, _ = served
     config.apply(sidecar, steady=None)
@@ -156,6 +157,7 @@ def test_a_name_stays_with_the_file_that_had_it(served):
     config.apply(sidecar, early=None, steady=named("steady"))
 
 
+@pytest.mark.families
 def test_a_change_whose_workers_die_is_undone(served):
     sidecar, config, _ = served
     wait_for(lambda: len(sidecar.workers()) == 2)
@@ -207,6 +209,7 @@ def test_memory_is_reported_for_all_processes(served):
     assert sidecar.metrics()["tokenside_memory_bytes"] > 3 * own
 
 
+@pytest.mark.families
 def test_one_file_in_place_of_a_model_that_has_no_chat_template(tmp_path):
     no_template = shutil.ignore_patterns("chat_template.*")
     model = str(shutil.copytree(folders.model("qwen2.5"), tmp_path / "base", ignore=no_template))
@@ -303,6 +306,7 @@ class GatedHub(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+@pytest.mark.families
 def test_a_failed_start_names_the_step_and_the_model_and_for_a_gated_one_the_token(tmp_path):
     with MediaHost() as hub:
         hub.RequestHandlerClass = GatedHub

@@ -31,6 +31,7 @@ def test_generated_python_is_current(tmp_path):
     assert fresh == committed, "run `make proto`"
 
 
+@pytest.mark.families
 def test_the_wheel_is_whole_and_serves_outside_the_checkout(tmp_path):
     source, venv = tmp_path / "source", tmp_path / "venv"
     copy_checkout(source)

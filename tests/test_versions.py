@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 
 from requirements.upgrade import changes
 from tokenside.client import CallError
-from tokenside.core.fast_paths import ALL_PATHS
+from tokenside.core.fast_paths import ALL_PATHS, LAYOUT_PATHS
 from tokenside.providers.loading.flag_classes import CLASSED
 from tokenside.providers.upstream.followed.known_code import all_followed, known_digests
 from tokenside.providers.upstream.followed.source_code import (
@@ -66,10 +66,12 @@ def test_each_part_that_follows_code_is_gated_on_it():
     source = "".join(file.read_text() for file in ROOT.glob("providers/**/*.py"))
     gated = set(re.findall(r'require_known\(f?"(\w+)', source))
     parts = {one.part.partition("/")[0] for one in all_followed()}
-    assert parts - gated == {"stock", "generation"}
+    assert "require_known(LAYOUT_PATHS[modality])" in source
+    assert parts - gated - set(LAYOUT_PATHS.values()) == {"stock", "generation"}
 
 
 @pytest.mark.same_encoder
+@pytest.mark.families
 def test_an_upgrade_shows_changes_of_logic_and_who_follows_them(tmp_path):
     file = tmp_path / "vllm/renderers/hf.py"
     file.parent.mkdir(parents=True)
@@ -116,7 +118,7 @@ def test_variables_that_change_tokens_change_the_fingerprint(pair, env):
 
 @on("smolvlm")
 def test_a_tested_version_has_every_fast_path_and_no_warning(pair):
-    assert pair.paths_on == ALL_PATHS
+    assert pair.paths_on == ALL_PATHS - {"video_layout", "audio_layout"}  # It takes neither.
     assert "WARNING" not in pair.sidecar.log
 
 

@@ -9,6 +9,7 @@ from .support.processes import Sidecar, free_port, tokenside, wait_for
 from .support.stock import Stock
 
 
+@pytest.mark.families
 def test_each_wrong_address_is_named():
     with Sidecar(SMOLLM) as sidecar, Stock(SMOLLM) as stock:
         vllm, render = f"127.0.0.1:{stock.port}", ("--render", sidecar.address)
