@@ -5,8 +5,8 @@ from math import log10
 from .contenders import OURS, RUST, STOCK
 
 _COLOURS = {OURS: "#0072b2", RUST: "#e69f00", STOCK: "#999999"}
-_LEFT, _DECADE, _BAR, _TOP = 140, 140, 15, 56
-_TICKS = (0.1, 1, 10, 100)
+_LEFT, _DECADE, _BAR, _TOP = 140, 125, 15, 56
+_TICKS = (0.1, 1, 10, 100, 1000)
 
 
 def _width(ms: float) -> int:

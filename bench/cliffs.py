@@ -1,4 +1,4 @@
-"""`make bench-cliffs`: requests that might cost Tokenside many times what their like does."""
+"""`make bench-cliffs`: requests that might cost Tokenside many times what ordinary ones do."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -88,7 +88,7 @@ def main() -> None:
         ms = forms(server, source)
     plain = ms.pop("agent")
     rows += [[f"`{name}`", own, plain, f"{own / plain:.2f}×"] for name, own in ms.items()]
-    table(["Request", "CPU ms", "Its like", "Ratio"], rows)
+    table(["Request", "Its CPU ms", "The other's", "Ratio"], rows)
 
 
 if __name__ == "__main__":
