@@ -140,4 +140,5 @@ def test_a_wrong_answer_that_does_not_come_again_switches_off_every_path(sidecar
             )
         assert "wrong" in reply.text
     assert result == "different"
-    assert len(paths_off(sidecar)) == len(sidecar.client.model_info().fast_paths)
+    assert [path.name for path in sidecar.client.model_info().fast_paths if path.enabled] == []
+    assert "tokenizer" in paths_off(sidecar)

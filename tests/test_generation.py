@@ -315,7 +315,7 @@ def rendered(**params):
         (
             IDS | {"features": [{"modality": "image", "hash": "a", "length": 1, "source": b"a"}]},
             {},
-            "no images",
+            "only text",
         ),
         (IDS | {"generation": {"sampling_params_json": "["}}, {}, "not valid JSON"),
         (IDS | {"generation": {"sampling_params_json": '{"seed": 100000000000000000000}'}}, {}, ""),

@@ -130,7 +130,8 @@ def test_an_untested_version_loses_only_the_parts_whose_names_have_changed(pair,
     with Sidecar(model, *flags, "--lora-from", engine, env=env, launcher=SIDECAR) as sidecar:
         assert f"WARNING vLLM {VERSION} is untested" in sidecar.log
         off = {p.name: p.reason for p in sidecar.client.model_info().fast_paths if not p.enabled}
-        assert off.keys() == {"history", "reply", "image_layout", "block_hashes"}
+        not_taken = {"video_layout", "audio_layout"}  # The model takes no clips or sounds.
+        assert off.keys() - not_taken == {"history", "reply", "image_layout", "block_hashes"}
         for path, words in RENAMED.values():
             assert words in off[path]
         assert re.search("without skipping vLLM's thread pools: .*_mm_executor", sidecar.log)

@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 from vllm.renderers import BaseRenderer
-from vllm.renderers.chat_utils import parse_chat_messages
+from vllm.renderers.hf import parse_chat_messages  # Its own module has moved since vLLM 0.30.
 
 from ...core.requests import Json
 from ..upstream.media.unread_file import File
