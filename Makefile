@@ -48,7 +48,7 @@ test-encoders: ## The same on one model for each kind of encoder, as CI does on 
 test-any-version: $(READY) ## Compare with a vLLM that has no digests here, such as VLLM=0.30.0
 	$(BIN)/pytest -n 2 tests/test_any_version.py $(ARGS)
 
-PROPERTY_TESTS = $(shell grep -l 'examples(' tests/test_*.py)
+PROPERTY_TESTS = $(shell grep -l 'import.* examples' tests/test_*.py)
 test-long: $(READY) ## Run the property tests and the fuzzers with ten times the examples
 	EXAMPLES_TIMES=10 $(BIN)/pytest -n 2 $(PROPERTY_TESTS) $(ARGS)
 
