@@ -94,6 +94,7 @@ def test_a_playlist_opens_no_other_file(pair, tmp_path, modality):
 
 
 @pytest.mark.families
+@pytest.mark.same_encoder
 def test_a_missing_decoder_stops_the_start(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['soundfile'] = None")
     how = {"launcher": SIDECAR, "env": {"PYTHONPATH": str(tmp_path)}}

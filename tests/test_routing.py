@@ -156,8 +156,10 @@ def test_verify_names_each_wrong_setting(fleet):
 def test_verify_names_the_settings_of_images(tmp_path):
     adapter = make_adapter(tmp_path / "noise", "model.text_model")
     flags = *ONE_TILE, *with_adapter(adapter)
+    # Only its blocks are compared, and the real vision tower takes seconds for each image.
+    thin = "--load-format", "dummy", "--hf-overrides", '{"vision_config": {"num_hidden_layers": 1}}'
     servers = (
-        engine_of(SMOLVLM, tmp_path, *flags),
+        engine_of(SMOLVLM, tmp_path, *flags, *thin),
         Sidecar(SMOLVLM, *flags),
         Sidecar(SMOLVLM, *flags, "--enable-tower-connector-lora"),
         Sidecar(SMOLVLM, *flags, "--hash-model", "/models/smolvlm"),
