@@ -104,7 +104,7 @@ WORKLOADS = {
     "phone_photo": Workload("phone_photo", 96, "qwen2.5-vl", stock_takes_one_in=4),
     "mixed_images": Workload("mixed_images", 48, "qwen2.5-vl", stock_takes_one_in=2),
     "three_photos": Workload("three_photos", 32, "qwen2.5-vl", stock_takes_one_in=4),
-    "photos_and_clip": replace(_CLIPS, conversations="photos_and_clip", stock_takes_one_in=4),
+    "photos_and_clip": replace(_CLIPS, conversations="photos_and_clip"),
     "new_clip": _CLIPS,
     "clip_chat": replace(_CLIPS, conversations="clip_chat", size=40, stock_takes_one_in=1),
     "new_sound": Workload("new_sound", 48, "qwen2.5-omni"),

@@ -51,13 +51,13 @@ def read_clip(data: bytes, limits: Limits, supervisor: Supervisor) -> ClipHeader
     try:
         with opened(data, limits, supervisor) as container:
             stream = container.streams.video[0]
-            _check_frame(stream.width, stream.height, limits)
+            check_frame_pixels(stream.width * stream.height, limits)
             check_frame_count(stream.frames, limits)
             packets = _walk(container, stream, limits)
             width, height, claimed, rate = _as_opencv_reads(data)
     except (av.FFmpegError, IndexError, AttributeError, ValueError):
         raise RequestError("A clip cannot be opened as a video.", "video_url") from None
-    _check_frame(width, height, limits)
+    check_frame_pixels(width * height, limits)
     if not 0 < rate <= _HIGHEST_NOMINAL_RATE:
         check_frame_count(claimed, limits)
     if rate > 0 and (seconds := max(claimed, packets.total) / rate) > limits.max_clip_seconds:
@@ -75,9 +75,9 @@ def check_decodable(clip: ClipHeader, limits: Limits) -> None:
         raise past_limit(what, "--max-decoded-pixels", "video_url")
 
 
-def _check_frame(width: int, height: int, limits: Limits) -> None:
-    if width * height > (most := limits.max_decoded_pixels):
-        what = f"A clip's frames have {width * height} pixels, and the limit is {most}"
+def check_frame_pixels(pixels: int, limits: Limits) -> None:
+    if pixels > (most := limits.max_decoded_pixels):
+        what = f"A clip's frames have {pixels} pixels, and the limit is {most}"
         raise past_limit(what, "--max-decoded-pixels", "video_url")
 
 

@@ -6,11 +6,10 @@ import av
 import pybase64
 
 from ...core.errors import RequestError
-from ...core.limits import past_limit
 from ...core.settings import Limits
 from ...core.supervision import HEAVY, Supervisor
 from ..upstream.media.unread_file import File
-from .clip_header import check_decodable, read_clip
+from .clip_header import check_decodable, check_frame_pixels, read_clip
 from .container import may_be_mp4, opened
 from .image_files import pixel_count
 
@@ -44,6 +43,4 @@ def _check_frame_list(url: str, limits: Limits) -> None:
         pixels = pixel_count(pybase64.b64decode(first[: len(first) // 4 * 4]))
     except ValueError:
         return
-    if pixels > (most := limits.max_decoded_pixels):
-        what = f"A clip's frames have {pixels} pixels, and the limit is {most}"
-        raise past_limit(what, "--max-decoded-pixels", "video_url")
+    check_frame_pixels(pixels, limits)

@@ -7,12 +7,10 @@ import xxhash
 from vllm.renderers import BaseRenderer
 from vllm.renderers.hf import parse_chat_messages  # Its own module has moved since vLLM 0.30.
 
-from ...core.requests import Json
+from ...core.requests import PART_TYPES, Json
 from ..upstream.media.unread_file import File
 from ..upstream.stock.refusals import blaming_the_request
 from .connector import Readers, RequestMedia
-
-_PART_TYPES = {"image": "image_url", "video": "video_url", "audio": "audio_url"}
 
 
 def digest_of(file: File) -> bytes:
@@ -61,7 +59,7 @@ def _load(
     readers: Readers | None,
     media: RequestMedia,
 ) -> list[Any]:
-    key, attachments, parts = _PART_TYPES[kind_of_file(modality)], dict[str, bytes](), []
+    key, attachments, parts = PART_TYPES[kind_of_file(modality)], dict[str, bytes](), []
     for file in files:
         if isinstance(file, str) or file[:5].lower() == b"data:":
             url = file if isinstance(file, str) else file.decode()

@@ -16,7 +16,7 @@ import msgspec
 import pybase64
 import xxhash
 
-from .....core.requests import Api, Json
+from .....core.requests import PART_TYPES, Api, Json
 from ....upstream.media.unread_file import FRAME_LIST_HEAD
 
 FOLLOWS = {
@@ -130,7 +130,7 @@ def _media_urls(api: Api, message: Json) -> Iterator[tuple[Any, bool]]:
         for part in _parts(message.get("output" if is_output else "content"), "input_image"):
             yield part.get("image_url"), True
     elif api == "chat" and role in ("user", "tool"):
-        for kind in ("image_url", "video_url", "audio_url"):
+        for kind in PART_TYPES.values():
             for given in [part.get(kind) for part in _parts(message.get("content"), kind)]:
                 yield given.get("url") if type(given) is dict else given, True
         for part in _parts(message.get("content"), "input_audio"):
