@@ -11,8 +11,8 @@ import psutil
 
 from tests.support.engines import stock_engine, together
 from tests.support.gateways import forwarded, up
-from tests.support.pair import TAKES_IDS
 from tests.support.processes import Process
+from tests.support.setups import TAKES_IDS
 from tokenside.core.routes import PATH_OF_API
 
 from .contenders import cpu_seconds, encoded, folder, python_flags

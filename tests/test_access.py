@@ -16,8 +16,8 @@ from .support import folders
 from .support.bodies import chat
 from .support.certificates import make_certificates
 from .support.collector import Collector
-from .support.pair import on
 from .support.processes import Sidecar, free_port, http_call, tokenside, wait_for
+from .support.setups import on
 
 ROUTE = "/v1/chat/completions/render"
 KEY = {"Authorization": "Bearer second"}

@@ -14,9 +14,10 @@ from tokenside.providers.upstream.version import INSTALLED, TESTED
 from .support import folders, unknown_digests
 from .support.bodies import calls, chat, image, look, picture, prose, result, tool
 from .support.media_host import MediaHost
-from .support.pair import ROUTES, SETUPS
+from .support.pair import ROUTES
 from .support.processes import Sidecar, failed_start
 from .support.replies import decoded
+from .support.setups import SETUPS
 from .support.stock import Stock
 
 pytestmark = pytest.mark.families

@@ -18,8 +18,8 @@ from tokenside.v1 import render_pb2
 from tokenside.v1.request_pb2 import Chat, Completion, ContentPart, Media, Message, Tool
 
 from .support.bodies import chat, look, picture, text
-from .support.pair import on
 from .support.processes import http_call, wait_for
+from .support.setups import on
 
 HI = Message(role="user", content="Hi")
 

@@ -8,9 +8,9 @@ from tokenside.client import CallError
 from .support import folders
 from .support.bodies import chat, damaged_file, look, picture
 from .support.media_host import MediaHost
-from .support.pair import LOOPBACK
 from .support.planted_faults import Faults
 from .support.processes import Sidecar, wait_for
+from .support.setups import LOOPBACK
 
 RESULTS = ("same", "different", "unknown")
 # The first request goes to the first worker, and a conversation stays with its worker.

@@ -11,8 +11,9 @@ from tokenside.providers.upstream.version import at_least
 
 from .support import folders
 from .support.bodies import chat, look, picture
-from .support.pair import HERMES, ROUTES, on
+from .support.pair import ROUTES
 from .support.processes import failed_start, free_port, tokenside
+from .support.setups import HERMES, on
 
 ONE, TWO = chat("Café 漢"), {"prompt": "Two"}
 LINES = f"{json.dumps(ONE, ensure_ascii=False)}\n{json.dumps(TWO)}\n"

@@ -20,8 +20,9 @@ from .support.misses import (
     stamped,
     with_more,
 )
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
 from .support.processes import tokenside
+from .support.setups import on
 
 
 @pytest.fixture

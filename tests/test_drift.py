@@ -8,8 +8,8 @@ import pytest
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat, look, picture
-from .support.pair import SETUPS, Repeat, on
 from .support.processes import Sidecar, free_port, tokenside, wait_for
+from .support.setups import SETUPS, Repeat, on
 from .support.stock import Stock
 
 

@@ -11,7 +11,8 @@ from tokenside.v1.render_pb2 import BatchItem
 
 from .support.bodies import chat, image, look, picture
 from .support.media_host import MediaHost
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import on
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"maximum": 3.0}}}
 USE = {"type": "tool_use", "id": "call00001", "name": "weather", "input": {"b": "Tromsø"}}

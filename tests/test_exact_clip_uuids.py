@@ -7,7 +7,7 @@ from tokenside.client import CallError
 from .support.bodies import picture
 from .support.clips import asking, clip, frame_list, part, sound
 from .support.media_host import MediaHost
-from .support.pair import on
+from .support.setups import on
 
 FRAMES = frame_list(*(picture((64, 64), seed=n) for n in range(4)))
 # A name: the modality, a source, and another whose span is longer.

@@ -17,7 +17,8 @@ from .support.clips import (
     part,
     with_fields,
 )
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import on
 
 TESTED = ("qwen2.5-vl", "qwen3-vl", "onevision")
 WIDE = (160, 90)

@@ -7,8 +7,9 @@ from tokenside.client import CallError, batch_item
 
 from .support.bodies import chat, look, picture, prose
 from .support.misses import agent
-from .support.pair import NO_VIDEO, ROUTES, SETUPS, Repeat, on
+from .support.pair import ROUTES
 from .support.processes import Sidecar
+from .support.setups import NO_VIDEO, SETUPS, Repeat, on
 from .support.stock import Stock
 
 CONTEXT = 300

@@ -10,7 +10,7 @@ from tokenside.providers.upstream.version import at_least
 from .support.bodies import calls, chat, prose, result, text, tool, user
 from .support.conversations import conversations
 from .support.examples import examples
-from .support.pair import PIECEWISE, on
+from .support.setups import PIECEWISE, on
 
 FOUND = [{"type": "tool_reference", "name": "weather"}]
 STEPS = [

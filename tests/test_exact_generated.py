@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from .support.bodies import calls, chat, result, text, tool, user
 from .support.examples import examples
-from .support.pair import TEXT_MODELS, on
+from .support.setups import TEXT_MODELS, on
 from .support.vocabularies import template, trl_templates
 
 MARKS = ["<|im_end|>", "<think>", "</think>", "<tool_response>", "</tool_response>", "<|eot_id|>"]

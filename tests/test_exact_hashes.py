@@ -11,8 +11,8 @@ from .support import engine_hashes, folders
 from .support.bodies import chat, image, look, picture, prose
 from .support.clips import asking, clip, part, sound
 from .support.engines import together
-from .support.pair import on
 from .support.processes import Sidecar
+from .support.setups import on
 from .support.stock import Stock
 
 ADAPTER = ("sql", "/adapters/sql")

@@ -12,7 +12,7 @@ from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.examples import examples
-from .support.pair import TEXT_MODELS, on
+from .support.setups import TEXT_MODELS, on
 
 OPENING = user(prose()[:4200])  # A short chat is not remembered.
 TOOLS = {"tools": [tool()], "tool_choice": "none"}

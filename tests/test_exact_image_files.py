@@ -23,7 +23,7 @@ from .support.image_files import (
     without_huffman_tables,
 )
 from .support.memory import watch_peak
-from .support.pair import FAMILIES, on
+from .support.setups import FAMILIES, on
 
 each_family = on(*FAMILIES)
 WIDE = (200, 60)

@@ -8,7 +8,8 @@ import pytest
 
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.image_files import photo
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import on
 from .support.typed import to_typed
 
 FORMS = ("chat", "messages", "responses")

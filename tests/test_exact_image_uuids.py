@@ -13,7 +13,8 @@ from tokenside.client import CallError
 from tokenside.providers.media.shared_files import FileFacts, SharedFiles
 
 from .support.bodies import chat, damaged_file, image, picture, prose, text
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import on
 
 PAYLOADS = ("none", "metadata", "tensors")
 WIDE, SQUARE = picture((200, 60), seed=21), picture((150, 150), "RGBA", "png", seed=22)

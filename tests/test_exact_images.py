@@ -17,7 +17,8 @@ from .support.examples import examples
 from .support.folders import ROOT
 from .support.image_files import AFTER_THE_END
 from .support.media_host import MediaHost
-from .support.pair import FAMILIES, ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import FAMILIES, on
 
 each_family = on(*FAMILIES)
 WIDE = (200, 60)

@@ -11,7 +11,8 @@ from tokenside.client import RenderClient
 from .support import engine_hashes, folders
 from .support.bodies import calls, chat, image, picture, prose, result, text, tool, user
 from .support.conversations import Conversations, conversations
-from .support.pair import GIVING_IDS, ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import GIVING_IDS, on
 from .support.typed import to_typed
 
 FAMILIES = ("qwen2.5", "qwen3", "qwen3.6", "glm5", "llama3.1", "mistral", "deepseek-v4", "gpt-oss")

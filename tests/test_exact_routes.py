@@ -14,8 +14,9 @@ from .support.bodies import calls, chat, image, look, picture, prose, result, to
 from .support.conversations import Conversations, conversations
 from .support.misses import agent
 from .support.official_clients import openai_client
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
 from .support.processes import http_call
+from .support.setups import on
 
 COUNT = "/v1/messages/count_tokens"
 ENCODERS = ("qwen2.5", "qwen3", "mistral", "deepseek-v4", "gpt-oss")

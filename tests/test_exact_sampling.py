@@ -5,7 +5,7 @@ import json
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import chat
-from .support.pair import TEXT_MODELS, on
+from .support.setups import TEXT_MODELS, on
 
 SETTINGS = [
     {"max_tokens": 7, "temperature": 0, "stop": ["END"], "stop_token_ids": [5], "n": 1},

@@ -8,8 +8,8 @@ from tokenside.core.routes import FINGERPRINT_PATH
 from tokenside.providers.upstream.version import at_least
 
 from .support.bodies import calls, chat, look, picture, prose, result, tool
-from .support.pair import on
 from .support.processes import http_call
+from .support.setups import on
 
 since_0_36 = pytest.mark.skipif(not at_least(0, 36), reason="it is new in vLLM 0.36")
 

@@ -15,8 +15,8 @@ from .support import folders
 from .support.bodies import chat, image, picture, prose, text
 from .support.clips import asking, claiming, clip, part, sound
 from .support.memory import watch_peak
-from .support.pair import on
 from .support.processes import SIDECAR, Sidecar
+from .support.setups import on
 
 MODELS = ("omni", "qwen2-audio")
 SOUNDS = {

@@ -5,7 +5,7 @@ import pytest
 from tokenside.client import CallError
 
 from .support.bodies import calls, chat, image, picture, prose, result, tool
-from .support.pair import on
+from .support.setups import on
 
 HALF = "Cut \ud83d"
 ANY_PATH = ("history", "reply", "template", "tokenizer")

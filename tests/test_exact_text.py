@@ -9,7 +9,7 @@ from tokenside.client import CallError
 from tokenside.core.samples import TEXT
 
 from .support.bodies import calls, chat, prose, result, text, tool, user
-from .support.pair import TEXT_MODELS, on
+from .support.setups import TEXT_MODELS, on
 
 everywhere = on(*TEXT_MODELS)
 with_parser = on("qwen2.5", "qwen3", "qwen2.5-vl", "llama3.1", "mistral")

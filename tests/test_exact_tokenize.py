@@ -5,7 +5,7 @@ import pytest
 from tokenside.client import CallError
 from tokenside.core.samples import TEXT
 
-from .support.pair import TEXT_MODELS, on
+from .support.setups import TEXT_MODELS, on
 
 
 @on(*TEXT_MODELS, "no-fast-paths")

@@ -7,7 +7,7 @@ import pytest
 from tokenside.providers.upstream.version import at_least
 
 from .support.examples import examples
-from .support.pair import on
+from .support.setups import on
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "number"}, "a": {"enum": [1.0]}}}
 

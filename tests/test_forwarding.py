@@ -23,9 +23,9 @@ from .support.envoy import MODES, Envoy
 from .support.folders import SMOLLM
 from .support.gateways import address_of, forwarded, forwarding, gateway, up
 from .support.official_clients import ask_for, openai_client, same_outcome
-from .support.pair import HERMES, TAKES_IDS
 from .support.processes import Sidecar, free_port, http_call, wait_for
 from .support.questions import BODIES, QUESTION, question, whole_and_streamed
+from .support.setups import HERMES, TAKES_IDS
 from .support.tap import Tap
 from .support.vocabularies import template
 

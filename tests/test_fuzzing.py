@@ -4,7 +4,7 @@ import pytest
 
 from .support.examples import examples
 from .support.fuzzers import fuzz_json, fuzz_typed
-from .support.pair import on
+from .support.setups import on
 
 
 @on("qwen2.5-vl")

@@ -24,9 +24,9 @@ from .support.folders import SMOLLM
 from .support.gateways import address_of, forwarding, gateway, up
 from .support.official_clients import anthropic_client, ask_for, outcome, same_outcome
 from .support.official_clients import openai_client as client
-from .support.pair import HERMES
 from .support.processes import BIN, Process, free_port, http_call, tokenside, wait_for
 from .support.questions import BODIES, QUESTION, question, whole_and_streamed
+from .support.setups import HERMES
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
 TEXT_FLAGS = (

@@ -12,9 +12,9 @@ from .support.envoy import MODES, Envoy
 from .support.folders import SMOLVLM
 from .support.gateways import forwarding, gateway, up
 from .support.official_clients import same_outcome
-from .support.pair import ON_GREY, TAKES_IDS
 from .support.processes import Sidecar, free_port, http_call
 from .support.questions import question, whole_and_streamed
+from .support.setups import ON_GREY, TAKES_IDS
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
 THOUGHT = "Here is my thought process: Hm. Here is my response: Yes."

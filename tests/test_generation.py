@@ -16,8 +16,8 @@ from .support import faulty_parser, folders
 from .support.bodies import chat, prose, tool
 from .support.engines import Generator, KvEvents, ids_of, text_of, together
 from .support.folders import SMOLLM
-from .support.pair import HERMES
 from .support.processes import Sidecar, http_call, tokenside, wait_for
+from .support.setups import HERMES
 
 pytestmark = pytest.mark.engine
 QUESTIONS = ["What is the capital of France?", "Count from one to ten.", prose()[:900]]

@@ -9,8 +9,8 @@ from .support import folders
 from .support.bodies import image, picture
 from .support.clips import asking, claiming, clip, frame_list, part, sound
 from .support.engines import Generator, ids_of, stock_engine, together
-from .support.pair import SHORT_CLIPS
 from .support.processes import Sidecar
+from .support.setups import SHORT_CLIPS
 
 pytestmark = pytest.mark.engine
 FLAGS = ("--dtype", "float32", "--max-model-len", "2048")

@@ -16,8 +16,8 @@ from .support.busy import ENDLESS, slow
 from .support.costly import costly_requests, flat, long_text
 from .support.media_host import MediaHost
 from .support.memory import watch_peak
-from .support.pair import LOOPBACK
 from .support.processes import Sidecar, http_call, wait_for
+from .support.setups import LOOPBACK
 
 TENSORS = {"media_payload": "MEDIA_PAYLOAD_TENSORS"}
 ENVIRONMENT = {

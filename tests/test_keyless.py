@@ -8,8 +8,8 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from .support.bodies import chat
 from .support.memory import watch_peak
-from .support.pair import on
 from .support.processes import wait_for
+from .support.setups import on
 from .support.stallers import CHECK, REFLECT, WATCH, half_sent_grpc
 
 MIB = 1 << 20

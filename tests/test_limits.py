@@ -19,8 +19,8 @@ from tokenside.v1.render_pb2_grpc import RenderServiceStub
 from .support import folders
 from .support.bodies import calls, chat, image, look, picture, prose, result, text, tool
 from .support.media_host import MediaHost
-from .support.pair import HERMES
 from .support.processes import Sidecar, wait_for
+from .support.setups import HERMES
 
 ROUTE = "/v1/chat/completions/render"
 FILE = picture()

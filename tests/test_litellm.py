@@ -13,8 +13,8 @@ from .support.bodies import calls, chat, result, tool
 from .support.engines import together
 from .support.folders import ROOT
 from .support.pages import blocks
-from .support.pair import Repeat, on
 from .support.processes import Process, free_port, http_call, tokenside, wait_for
+from .support.setups import Repeat, on
 from .support.tap import Tap
 
 ENVIRONMENT = ".cache/tools/litellm"

@@ -9,8 +9,8 @@ from tokenside.cli.tools.saved import Reading, Saved, SavedFile
 from .support.bodies import chat, image, tool
 from .support.logs import ALIAS, cut, har, har_entry, spend_log, standard_payload
 from .support.misses import agent, as_lines, planted
-from .support.pair import on
 from .support.processes import tokenside
+from .support.setups import on
 
 BODY = chat("Hi", tools=[tool()], model="main")
 HI = BODY["messages"]

@@ -6,7 +6,8 @@ from tokenside.client import CallError
 
 from .support.bodies import chat, look, picture
 from .support.fuzzers import fuzz_json, fuzz_typed
-from .support.pair import ROUTES, on
+from .support.pair import ROUTES
+from .support.setups import on
 
 planted = on("planted")
 

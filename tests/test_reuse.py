@@ -24,8 +24,8 @@ from .support.misses import (
     stamped,
     with_more,
 )
-from .support.pair import on
 from .support.processes import BIN, tokenside
+from .support.setups import on
 
 SYSTEM = "messages", 0, "content"
 

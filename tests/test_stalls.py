@@ -31,8 +31,8 @@ from .support import folders
 from .support.bodies import chat, look, picture
 from .support.media_host import MediaHost
 from .support.memory import watch_peak
-from .support.pair import LOOPBACK
 from .support.processes import Sidecar, http_call, wait_for
+from .support.setups import LOOPBACK
 from .support.stallers import (
     CHECK,
     METHOD,

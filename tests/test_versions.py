@@ -25,8 +25,8 @@ from .support.bodies import chat, look, picture, prose
 from .support.folders import ROOT
 from .support.media_host import MediaHost
 from .support.next_vllm import VERSION, next_vllm
-from .support.pair import SETUPS, Repeat, on
 from .support.processes import SIDECAR, Sidecar, run_forked, tokenside
+from .support.setups import SETUPS, Repeat, on
 
 # A name that the next vLLM spells differently, the path that it costs, and the reason's words.
 RENAMED = {

@@ -14,7 +14,7 @@ from tokenside.providers.loading.environment import prepare_for_rendering
 
 from .bodies import calls, chat, prose, result, text, tool, user
 from .folders import model as folder
-from .pair import SETUPS
+from .setups import SETUPS
 
 _CACHE_MB = 2.5
 _SO = {"role": "assistant", "content": "So."}
