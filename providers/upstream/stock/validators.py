@@ -14,6 +14,7 @@ from ....core.requests import Json
 
 _CONTAINERS = ("list", "dict", "set", "frozenset", "tuple")
 _MANY = 12
+_NO_TYPE = "(left out)"
 
 
 def failing_fast(stock: Any, narrows: bool = False) -> Callable[[Any], Any]:
@@ -46,15 +47,17 @@ def _narrowed_by_type(union: Json, named: Json) -> Json:
     """pydantic tries each of a Responses item's 30 kinds. This skips those of another `type`."""
     allowed = [(choice, _types_allowed(choice, named)) for choice in union["choices"]]
     own = {key: union.pop(key) for key in ("ref", "metadata", "serialization") if key in union}
+    names = {_NO_TYPE, *[name for _, some in allowed for name in some]}
     by_type = {
-        name: union | {"choices": [one for one, some in allowed if not some or name in some]}
-        for _, names in allowed
+        name: union | {"choices": choices}
         for name in names
+        if (choices := [one for one, some in allowed if not some or name in some])
     }
 
     def type_of(value: Any) -> str:
-        name = value.get("type") if type(value) is dict else getattr(value, "type", None)
-        return name if type(name) is str and name in by_type else ""
+        is_dict = type(value) is dict
+        name = value.get("type", _NO_TYPE) if is_dict else getattr(value, "type", None)
+        return name if type(name) is str and name in names else ""
 
     return own | {
         "type": "tagged-union",
@@ -70,8 +73,11 @@ def _types_allowed(schema: Any, named: Json) -> list[str]:
             return _types_allowed(named[name], named)
         case {"type": "model" | "default" | "nullable", "schema": inner}:
             return _types_allowed(inner, named)
-        case {"type": "model-fields" | "typed-dict", "fields": {"type": {"schema": field}}}:
-            return _types_allowed(field, named)
+        case {"type": "model-fields" | "typed-dict", "fields": {"type": field}}:
+            names = _types_allowed(field["schema"], named)
+            is_required = field.get("required", schema["type"] == "model-fields")
+            may_be_left_out = field["schema"]["type"] == "default" or not is_required
+            return [*names, _NO_TYPE] if names and may_be_left_out else names
         case {"type": "literal", "expected": values}:
             return [value for value in values if type(value) is str]
     return []
