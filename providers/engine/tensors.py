@@ -66,7 +66,7 @@ class Tensors:
         """The tokens of a clip or a sound follow from no simple rule, so vLLM works them out."""
         if not self._is_timed:
             return True
-        return placeholder_of_tensors(self._renderer, self._modality, item, {}) == span
+        return placeholder_of_tensors(self._renderer, self._modality, item) == span
 
     def _learn(self) -> TensorRules:
         renderer, modality, samples = self._renderer, self._modality, []

@@ -194,7 +194,7 @@ def _load_for_one_thread(config: VllmConfig, flags: Namespace, hash_model: str) 
         from ..upstream.start_up import sharing
 
         sharing.copy_once_for_processors(serving.online_renderer.renderer)
-        sharing.run_without_threads(serving.online_renderer.renderer)
+        sharing.bypass_thread_pools(serving.online_renderer.renderer)
 
     with if_possible("sharing the tokenizer", few_copies) or nullcontext():
         serving = stock.load_serving(config, flags, hash_model)

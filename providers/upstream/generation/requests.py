@@ -80,10 +80,10 @@ def find_spans(
 
 
 def placeholder_of_tensors(
-    renderer: BaseRenderer, modality: str, item: MultiModalKwargsItem, options: Json
+    renderer: BaseRenderer, modality: str, item: MultiModalKwargsItem
 ) -> list[int]:
     """The tokens that stand for an item. Raises if its tensors are not enough to find them."""
     processor = renderer.mm_processor
     no_data = processor.info.parse_mm_data({modality: [None]}, validate=False)
     tensors = MultiModalKwargsItems({modality: [item]})
-    return processor._get_mm_prompt_updates(no_data, options, tensors)[modality][0][0].content.full
+    return processor._get_mm_prompt_updates(no_data, {}, tensors)[modality][0][0].content.full

@@ -77,7 +77,7 @@ def copy_once_for_processors(renderer: BaseRenderer) -> None:
             kind.__deepcopy__ = _one_copy
 
 
-def run_without_threads(renderer: BaseRenderer) -> None:
+def bypass_thread_pools(renderer: BaseRenderer) -> None:
     """Makes the renderer do at once what it would hand to its thread pools."""
     renderer._executor.submit = renderer._mm_executor.submit = _run_now
 

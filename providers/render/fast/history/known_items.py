@@ -30,7 +30,7 @@ class Item(msgspec.Struct, eq=False):
     may_wait: bool
     attachments: Mapping[str, bytes]
     inline_files: list[InlineFile]
-    """Holding these makes the same images get the same URLs in later requests."""
+    """Holding these makes the same files get the same URLs in later requests."""
     size: int
     """The length of its text and of its files."""
     weight: int

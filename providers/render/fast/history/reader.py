@@ -42,9 +42,9 @@ class HistoryReader:
         self._limits, self._schemas = settings.limits, message_schemas(stock)
         renderer = stock.online_renderer.renderer
         self._tokenizer_reads_urls = tokenizer_reads_urls(renderer)
-        # Any other encoder may read an image's URL itself.
-        takes_images = renderer.mm_processor and encoder_of(stock.online_renderer) in GIVEN_TURNS
-        self._images = InlineFiles() if takes_images else None
+        # Any other encoder may read a file's URL itself.
+        takes_media = renderer.mm_processor and encoder_of(stock.online_renderer) in GIVEN_TURNS
+        self._files = InlineFiles() if takes_media else None
         self._items = KnownItems(cache)
         self.known_settings = KnownSettings(stock, settings)
 
@@ -83,10 +83,10 @@ class HistoryReader:
             return self._items.match("typed", split_typed(text)), ShortBody(b"")
         assert isinstance(text, bytes)
         name, schema = request.message_schema, self._schemas[request.message_schema]
-        body = self._images.take_out(text) if self._images else ShortBody(text)
+        body = self._files.take_out(text) if self._files else ShortBody(text)
         split = split_json(body.text, schema, self._limits)
         if any(map(body.files_in, (split.settings, split.tools, split.system))):
-            # Base64 outside the messages is no image, so the body is split as it was sent.
+            # Base64 outside the messages is no media file, so the body is split as it was sent.
             split, body = split_json(text, schema, self._limits), ShortBody(text)
         return self._items.match(name, split), body
 
