@@ -104,7 +104,7 @@ WORKLOADS = {
     "agent_gpt_oss": replace(_AGENT, model="gpt-oss"),
     "agent_mistral": replace(_AGENT, model="mistral", rewrite=for_mistral),
     "new_image": Workload("new_image", 96, "qwen2.5-vl", stock_takes_one_in=3),
-    "new_image_unlimited_ocr2": Workload("new_image", 32, "unlimited-ocr2"),
+    "new_image_ocr2": Workload("new_image", 32, "unlimited-ocr2"),
     "odd_image": Workload("odd_image", 96, "qwen2.5-vl", stock_takes_one_in=3),
     "image_chat": Workload("image_chat", 80, "qwen2.5-vl"),
     "phone_photo": Workload("phone_photo", 96, "qwen2.5-vl", stock_takes_one_in=4),
