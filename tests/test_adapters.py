@@ -25,7 +25,7 @@ def test_an_adapter_that_an_engine_loads_and_unloads(tmp_path_factory, monkeypat
     events = KvEvents(folder)
     flags = ["--enable-lora", "--lora-target-modules", "o_proj", "--max-model-len", "1000"]
     flags += ["--dtype", "float32", "--enforce-eager", "--api-key", "secret", *events.flags]
-    engine = stock_engine(SMOLLM, *flags)
+    engine = stock_engine(SMOLLM, *flags, may_fork=False)
     url = f"http://127.0.0.1:{engine.port}"
     sidecar = Sidecar(SMOLLM, "--lora-from", url, "--lora-api-key", "secret")
     body, how = chat(prose()[2000:3200], model="late", max_tokens=1), {"block_size": 128}

@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 from tokenside.client import GenerationClient
 from tokenside.providers.loading.environment import CPU_ENGINE, CPU_ENGINE_ENVIRONMENT
 
+from .forking import ENGINES, has_launchers
 from .processes import BIN, Process, free_port, wait_for
 
 # Two servers share two cores here, and threads that spin would starve each other.
@@ -41,11 +42,14 @@ class Generator(Process):
         super().stop()
 
 
-def stock_engine(model, *flags):
+def stock_engine(model, *flags, may_fork=True):
+    """A forked one does not see the variables that a test sets."""
     port = free_port()
+    argv = ["serve", model, "--host", "127.0.0.1", "--port", port, *flags]
+    if may_fork and has_launchers():
+        return Process(argv, port, forked_by=ENGINES)
     env = {"TOKENSIDE_VLLM_PLATFORM": CPU_ENGINE, "VLLM_NO_USAGE_STATS": "1"}
-    command = [BIN / "vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *flags]
-    return Process(command, port, env | CPU_ENGINE_ENVIRONMENT | ONE_THREAD)
+    return Process([BIN / "vllm", *argv], port, env | CPU_ENGINE_ENVIRONMENT | ONE_THREAD)
 
 
 def make_adapter(folder, language_model="model", seed=0, base_model=None):

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 SIDECARS, STOCK = "tests.support.forked_sidecar", "tests.support.stock"
+ENGINES = "tests.support.forked_engine"
 """The launchers: modules that call `serve_orders`."""
 _FOLDER = "TEST_LAUNCHERS"
 COMMON_ARCHITECTURES = (
@@ -33,7 +34,7 @@ def launchers():
     """They serve this process and its children, and import nothing until their first order."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         os.environ[_FOLDER] = folder
-        for module in (SIDECARS, STOCK):
+        for module in (SIDECARS, STOCK, ENGINES):
             with socket.create_server(f"{folder}/{module}", family=socket.AF_UNIX) as listener:
                 command = [sys.executable, "-m", module, str(listener.fileno())]
                 how = {"stdin": subprocess.PIPE, "pass_fds": [listener.fileno()]}

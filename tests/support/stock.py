@@ -48,7 +48,12 @@ def _fill_inspection_cache(model):
 
 
 def _do_imports():
-    os.environ.update(STOCK_ENV, VLLM_CACHE_ROOT=str(ROOT / ".cache" / f"vllm-{INSTALLED}"))
+    os.environ.update(STOCK_ENV)
+    import_the_command()
+
+
+def import_the_command():
+    os.environ["VLLM_CACHE_ROOT"] = str(ROOT / ".cache" / f"vllm-{INSTALLED}")
     import vllm.entrypoints.cli.benchmark.main
     import vllm.entrypoints.cli.launch
     import vllm.entrypoints.cli.serve
@@ -57,14 +62,14 @@ def _do_imports():
         vllm.ModelRegistry.models[name].load_model_cls()
 
 
-def _run(argv):
+def run_the_command(argv):
     from vllm.entrypoints.cli.main import main
 
     with suppress(AttributeError):  # On an untested vLLM, the start then takes longer.
-        _fill_inspection_cache(argv[2])
+        _fill_inspection_cache(argv[1 if argv[0] == "serve" else 2])
     sys.argv = ["vllm", *argv]
     main()
 
 
 if __name__ == "__main__":
-    serve_orders(_do_imports, _run)
+    serve_orders(_do_imports, run_the_command)
