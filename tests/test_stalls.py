@@ -29,6 +29,8 @@ from tokenside.v1 import render_pb2 as pb
 
 from .support import folders
 from .support.bodies import chat, look, picture
+from .support.engines import together
+from .support.gateways import gateway
 from .support.media_host import MediaHost
 from .support.memory import watch_peak
 from .support.processes import Sidecar, http_call, wait_for
@@ -45,6 +47,7 @@ from .support.stallers import (
     unread_grpc,
     unread_http,
 )
+from .support.tap import Tap
 
 MIB = 1 << 20
 TENSORS = look(picture((1920, 1080)), mm_payload="tensors")  # 13 MB, and 17 in base64.
@@ -276,6 +279,19 @@ def test_the_budget_adds_up_and_leaves_room_for_small_calls(changes):
         assert (
             budget.held_by_large == sum(one.size for one in holdings if one.size > MIB) <= 6 * MIB
         )
+
+
+def test_a_gateway_drops_a_client_that_does_not_read_the_engines_reply(sidecar):
+    route, echo = "/v1/embeddings", Tap()
+    flags = "--render", sidecar.address, "--engine", echo.url, "--client-timeout", "1"
+    with together(echo, gateway(*flags)) as (_, ours):
+        assert http_call(ours.port, route, LARGE)[:2] == (200, LARGE)
+        with closing(unread_http(ours.port, LARGE, route)) as client:
+            wait_for(lambda: ours.metrics()["tokenside_requests_total", "DEADLINE_EXCEEDED", route])
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, MIB)
+            with suppress(ConnectionResetError):
+                assert len(client.makefile("rb").read()) < len(LARGE)
+        assert http_call(ours.port, route, b"{}")[:2] == (200, b"{}")
 
 
 def test_sigterm_waits_for_a_reply_that_is_read_slowly(sidecar):

@@ -22,12 +22,12 @@ def gzipped(data):
     return zlib.compress(data, wbits=31)
 
 
-def _posting(port, size, headers=""):
+def _posting(port, size, headers="", route=ROUTE):
     connection = socket.socket()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.settimeout(30)
     connection.connect(("127.0.0.1", port))
-    head = f"POST {ROUTE} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n{headers}"
+    head = f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n{headers}"
     connection.sendall(f"{head}Content-Length: {size}\r\n\r\n".encode())
     return connection
 
@@ -39,9 +39,9 @@ def half_sent_http(port, body, headers=""):
     return connection
 
 
-def unread_http(port, body):
+def unread_http(port, body, route=ROUTE):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    connection = _posting(port, len(data))
+    connection = _posting(port, len(data), route=route)
     connection.sendall(data)
     return connection
 
