@@ -150,15 +150,17 @@ class GeneratingGateway:
     ) -> web.StreamResponse:
         own_headers = {"Cache-Control": "no-cache", "X-Request-Id": call.id}
         response = web.StreamResponse(headers=dict(first.headers) | own_headers)
-        send = partial(self._server.http.stream_on, request)
+        unless_stalled = self._server.http.unless_stalled
         await response.prepare(request)
-        await send(await _body_of(first, rest))
+        await unless_stalled(response.write(await _body_of(first, rest)))
         try:
             async for reply in rest:
-                await send(await _body_of(reply, rest))
+                await unless_stalled(response.write(await _body_of(reply, rest)))
         except CallError as error:
             call.late_error = self._generation.as_refusal(error)
-            await send(APIS[API_OF_PATH[path]].error_events(call.late_error))
+            await unless_stalled(
+                response.write(APIS[API_OF_PATH[path]].error_events(call.late_error))
+            )
         return response
 
 

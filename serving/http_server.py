@@ -6,11 +6,9 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import cast
 from weakref import WeakKeyDictionary
 
 from aiohttp import web
-from aiohttp.http import StreamWriter
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, REGISTRY, generate_latest
 
 from ..core.errors import Reason, RequestError
@@ -64,12 +62,8 @@ class HttpServer:
 
         self._routes.append(web.route(method, path, serve))
 
-    async def stream_on(self, request: web.Request, piece: bytes) -> None:
-        """Sends a piece of a prepared reply. Raises `RequestError` if the client stops reading."""
-        writer = cast(StreamWriter, request.writer)
-        await writer.write(piece, drain=False)
-        if request.protocol.writing_paused:
-            await self._calls.unless_stalled(writer.drain(), Patience.TIMEOUT)
+    async def unless_stalled(self, writing: Awaitable[None]) -> None:
+        await self._calls.unless_stalled(writing, Patience.TIMEOUT)
 
     async def start(self, listener: socket.socket, tls: ssl.SSLContext | None, admin: bool) -> None:
         routes = [

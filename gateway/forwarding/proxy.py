@@ -88,7 +88,7 @@ class Proxy:
                 raise RequestError("The engine was lost.", None, Reason.SERVICE_DOWN) from None
             if not piece:
                 return response
-            await self._server.http.stream_on(request, piece)
+            await self._server.http.unless_stalled(response.write(piece))
 
 
 async def _freed_once_sent(pieces: list[bytes], holding: Holding) -> AsyncIterator[bytes]:
