@@ -43,7 +43,7 @@ class Generator(Process):
 
 
 def stock_engine(model, *flags, may_fork=True):
-    """A forked one does not see the variables that a test sets."""
+    """Under pytest it is forked, and then does not see the variables that a test has set."""
     port = free_port()
     argv = ["serve", model, "--host", "127.0.0.1", "--port", port, *flags]
     if may_fork and has_launchers():

@@ -1,4 +1,4 @@
-"""The models and flags on which the sidecar is compared with stock vLLM, and who runs which."""
+"""The models and flags on which the sidecar is compared with stock vLLM, by their names."""
 
 import json
 
