@@ -17,7 +17,8 @@ _TICK_SECONDS, _TICK_SECONDS_UNDER_PRESSURE = 0.05, 0.01
 _MOST_IDLE_SECONDS = 0.5
 _SECONDS_WHEN_SHORT_OF_ROOM = 2
 _SLOWEST_BYTES_A_TIMEOUT = 32 * MIB
-_MOST_GROWTH_FOR_KEYLESS_BYTES = 64 * MIB
+_MOST_GROWTH_FOR_KEYLESS_BYTES, _NEGLIGIBLE_BYTES = 64 * MIB, MIB
+_SECONDS_FOR_A_PROBE = 0.5
 
 
 class Patience(Enum):
@@ -36,6 +37,8 @@ class Transfer(msgspec.Struct, eq=False):
     """A large one gets more time. None for a gRPC message that is still arriving."""
     patience: Patience
     is_keyless: bool
+    uncounted_before: int
+    """The budget's `uncounted` bytes as the wait began."""
 
 
 class Stalls:
@@ -52,7 +55,8 @@ class Stalls:
         patience: Patience,
         is_keyless: bool = False,
     ) -> Transfer:
-        self._open.add(transfer := Transfer(drop, self._clock, size, patience, is_keyless))
+        transfer = Transfer(drop, self._clock, size, patience, is_keyless, self._budget.uncounted)
+        self._open.add(transfer)
         if size is None:
             self._message_began.set()
         return transfer
@@ -90,12 +94,20 @@ class Stalls:
 
     def _past_the_limit(self, arriving: list[Transfer]) -> list[Transfer]:
         """gRPC does not say how much of a message has come, so the process's growth must."""
-        growth, budget = self._growth.bytes, self._budget
+        requests = [one for one in arriving if not one.is_keyless]
         keyless = [one for one in arriving if one.is_keyless]
-        is_alone = len(arriving) - len(keyless) <= 1 and not budget.held_by_large
-        if growth > budget.limit * REQUESTS_SHARE and not is_alone:
-            return arriving
-        return keyless if growth - budget.held > _MOST_GROWTH_FOR_KEYLESS_BYTES else []
+        is_alone = len(requests) <= 1 and not self._budget.held_by_large
+        is_full = self._growth.bytes > self._budget.limit * REQUESTS_SHARE and not is_alone
+        blamed = [one for one in keyless if self._is_to_blame(one, bool(requests))]
+        return requests + blamed if is_full else blamed
+
+    def _is_to_blame(self, keyless: Transfer, requests_arrive: bool) -> bool:
+        """A health probe is spared briefly if the growth came before it, or may be a request's."""
+        excess = self._budget.uncounted - _MOST_GROWTH_FOR_KEYLESS_BYTES
+        has_grown = self._budget.uncounted > keyless.uncounted_before + _NEGLIGIBLE_BYTES
+        is_late = self._clock - keyless.began > _SECONDS_FOR_A_PROBE
+        is_suspect = is_late or (has_grown and not requests_arrive)
+        return excess > (0 if is_suspect else self._budget.limit)
 
     def _drop_stalled(self, is_short_of_room: bool) -> None:
         for transfer in [one for one in self._open if one.patience is not Patience.ENDLESS]:

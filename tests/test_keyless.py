@@ -1,5 +1,6 @@
 """Health and reflection need no key, so under the default limits they must cost little."""
 
+import time
 from contextlib import ExitStack, closing
 
 import grpc
@@ -85,4 +86,18 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_freed(pair):
         calls = [channel.unary_unary(CHECK).future(bytes(4 * MIB)) for _ in range(250)]
         assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
     assert peak_mib() < 400
+    wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)
+
+
+@on("smollm2")
+def test_a_probe_is_not_blamed_for_the_memory_of_a_large_request(pair):
+    def late_message():
+        time.sleep(0.2)
+        yield b""
+
+    front = pair.sidecar.processes()[0]
+    idle = front.memory_info().rss
+    with closing(half_sent_grpc(pair.sidecar.address, 120 * MIB)), own_connection(pair) as channel:
+        wait_for(lambda: front.memory_info().rss > idle + 80 * MIB)
+        assert channel.stream_unary(CHECK)(late_message(), timeout=60) == SERVING
     wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)

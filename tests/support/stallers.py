@@ -58,6 +58,7 @@ def unread_grpc(address, body):
 def _begin_grpc_call(address, method, settings=b""):
     """Speaks HTTP/2 by hand."""
     connection = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])), 30)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # As gRPC's clients do.
     fields = {":method": "POST", ":scheme": "http", ":path": method, ":authority": "a"}
     fields |= {"content-type": "application/grpc", "te": "trailers"}
     block = b"".join(
