@@ -16,6 +16,7 @@ from .support.setups import TEXT_MODELS, on
 
 OPENING = user(prose()[:4200])  # A short chat is not remembered.
 TOOLS = {"tools": [tool()], "tool_choice": "none"}
+LOOP_OVER_PARTS = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}"
 
 
 def answer(content, **fields):
@@ -43,6 +44,8 @@ TURNS = [
     calls('{"city": "Oslo", "days": 3.0}'),
     calls('{"city": "Os', content="Wait."),
     result(0),
+    result(0, name="weather"),
+    answer("Maybe.", name="ada"),
     {"role": "system", "content": "Be brief."},
     {"role": "developer", "content": "Rules."},
 ]
@@ -109,6 +112,26 @@ def test_requests_that_change_how_messages_are_read(pair):
     pair.renders(twice.encode(), typed=False)
     with pytest.raises(CallError, match=r"messages\.3\.content"):
         pair.client.chat(chat(*body["messages"], user(5)))
+
+
+@on("qwen3")
+@pytest.mark.parametrize("opening", ["", LOOP_OVER_PARTS], ids=["string", "openai"])
+def test_a_name_on_each_kind_of_message(pair, opening):
+    """The template prints the turns whole, so the order of their keys shows too."""
+    kinds = [{"role": "system", "content": "Hi"}, user("Hi"), answer("Hi"), calls("{}"), result(0)]
+    for name in ("ada", "", None):
+        turns = [kind | {"name": name} for kind in kinds]
+        turns += [dict(reversed(turn.items())) for turn in turns]
+        body = chat(*turns, chat_template=opening + "{{ messages }}")
+        pair.renders_if(name is not None, body, typed=None, aside={"template": "request"})
+
+
+@on("qwen3")
+def test_a_developers_message_that_joins_a_remembered_conversation(pair):
+    turns = [OPENING, answer("Read."), user("Go on")]
+    for more in ([], [{"role": "developer", "content": "Rules."}], [user("And?")]):
+        turns += more
+        remembered(pair, chat(*turns))
 
 
 @on("qwen2.5-vl", "smolvlm", "gemma3", "llava", "qwen2-vl")

@@ -82,7 +82,7 @@ class Message:
         self.is_plain = plain or is_plain(value)
         if self.is_plain:
             calls = value.get("tool_calls")
-            self.weight = _PLAIN_BYTES + getsizeof(value.get("content"))
+            self.weight = _PLAIN_BYTES + sum(map(getsizeof, value.values()))
             self.weight += sum(map(_weight_of_call, calls)) if calls else 0
             return
         # pydantic leaves some lists as iterators that can be read only once. Keep them as lists.

@@ -21,7 +21,7 @@ FOLLOWS = {
     ],
 }
 
-_TEXT_KEYS = {"role", "content"}
+_TEXT_KEYS = {"role", "content", "name"}
 _KEYS = {
     "system": _TEXT_KEYS,
     "user": _TEXT_KEYS,
@@ -37,6 +37,8 @@ def is_plain(message: Any) -> bool:
     if type(message) is not dict or type(role := message.get("role")) is not str:
         return False
     if role not in _KEYS or not message.keys() <= _KEYS[role]:
+        return False
+    if type(message.get("name", "")) is not str:
         return False
     content = message.get("content")
     if "tool_calls" in message:
@@ -66,14 +68,15 @@ def as_validated(message: Json) -> Json:
 
 def plain_turn(message: Json, content_format: str) -> Json:
     role, content = message["role"], message.get("content")
-    if role == "tool":
-        return {"role": role, "content": content, "tool_call_id": message["tool_call_id"]}
-    if content_format == "openai":
+    if content_format == "openai" and role != "tool":
         content = [{"type": "text", "text": content}] if content else []
     turn = {"role": role, "content": "" if content is None else content}
     if "tool_calls" in message:
         turn["tool_calls"] = list(message["tool_calls"])
         _postprocess_messages([turn])
+    for key in ("tool_call_id", "name"):
+        if key in message:
+            turn[key] = message[key]
     return turn
 
 
