@@ -96,7 +96,7 @@ class Passes:
         self._spans = dict.fromkeys(run.bounds, (-inf, inf))
         if namespaces is not None:
             self.runs[number] = run
-            if last := self._last.get(number):
+            if (last := self._last.get(number)) and last.checkpoints:
                 self._resume(run, last, namespaces)
         self.skipped += len(run.pieces)
         first_checkpoint, at_bounds = len(items) - _LAST_PASSES, set(run.bounds.values())

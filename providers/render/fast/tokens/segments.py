@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from itertools import pairwise
 from operator import attrgetter
-from typing import NamedTuple
 
 import msgspec
 
@@ -24,7 +23,7 @@ class _Segment(msgspec.Struct, gc=False):
     weight: int
 
 
-class _Text(NamedTuple):
+class _Text(msgspec.Struct, frozen=True, gc=False):
     """The text of one segment."""
 
     pieces: tuple[str, ...]
