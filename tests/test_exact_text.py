@@ -9,6 +9,7 @@ from tokenside.client import CallError
 from tokenside.core.samples import TEXT
 
 from .support.bodies import calls, chat, prose, result, text, tool, user
+from .support.pair import ROUTES
 from .support.setups import TEXT_MODELS, on
 
 everywhere = on(*TEXT_MODELS)
@@ -269,3 +270,14 @@ def test_json_as_python_reads_it(pair):
         pair.renders(body, typed=False, may_step_aside=["history", "reply"])
     for body in (b'{"messages": ', b'["messages"]', b'{"messages": []}', b'{"messages": null}'):
         pair.refuses(body)
+
+
+@on("qwen2.5")
+def test_a_value_that_a_repeated_key_replaces_must_be_valid_too(pair):
+    rest = json.dumps(chat("Hi", user="a"))[1:].encode()
+    openings = b'{"messages": [%s], ', b'{"user": {"a": %s}, ', b'{"more": {"a": %s, "a": 1}, '
+    for opening in openings:
+        pair.renders(opening % b'"a"' + rest, typed=False)
+        for value in (b'"\xff"', b"1" * 5000):
+            for server in (pair.stock, pair.sidecar):
+                assert server.post(ROUTES["chat"], opening % value + rest)[0] == 400

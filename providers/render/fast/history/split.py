@@ -8,13 +8,22 @@ import msgspec
 from msgspec import Raw
 
 from .....core.fast_paths import StepAside
+from .....core.json_text import read_object
 from .....core.limits import check_message_count, may_have_too_many_values
 from .....core.settings import Limits
 from ....upstream.conversations.messages import ChatSchema
 from ...typed import TypedChat
 
-_Field = list[Raw] | dict[str, Raw] | str | int | float | bool | None
-_decode_fields = msgspec.json.Decoder(dict[str, _Field]).decode
+
+class _Key(str):
+    """A dict keeps every one of these, so that the earlier value of a repeated key is not lost."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+
+_Field = list[Raw] | dict[_Key, Raw] | str | int | float | bool | None
+_decode_pairs = msgspec.json.Decoder(dict[_Key, _Field], dec_hook=type.__call__).decode
 _SURROGATE_ESCAPE = re.compile(rb"\\u(?=[dD][89a-fA-F])")
 _HIDDEN_ESCAPE = b"\\n" + secrets.token_hex(16).encode()  # No client's own text can hold this.
 
@@ -38,18 +47,26 @@ def split_json(text: bytes, schema: ChatSchema, limits: Limits) -> Split:
     if may_have_too_many_values(text, limits):
         raise StepAside("json")  # Even a view of each of millions of messages is too much.
     try:
-        return _split(_decode_fields(text), schema, limits)
+        return _split(_fields_of(text, limits), schema, limits)
     except (ValueError, RecursionError):
         pass
     # msgspec refuses half of a surrogate pair, even in a string that it skips. So those escapes are
     # hidden from it, and then put back.
     try:
         hidden = _SURROGATE_ESCAPE.sub(lambda _: _HIDDEN_ESCAPE, text)
-        split = _split(_decode_fields(hidden), schema, limits)
+        split = _split(_fields_of(hidden, limits), schema, limits)
     except (ValueError, RecursionError):  # Python's parser takes more, such as NaN.
         raise StepAside("json") from None
     rest = split.settings, split.salt, split.tools, split.system
     return Split([Raw(_restored(one)) for one in split.messages], *map(_restored, rest))
+
+
+def _fields_of(text: bytes, limits: Limits) -> dict[str, Any]:
+    pairs = _decode_pairs(text)
+    fields = {str(key): value for key, value in pairs.items()}
+    if len(fields) < len(pairs):  # vLLM refuses a replaced value too, if it cannot be read.
+        read_object(text, "body", limits)
+    return fields
 
 
 def _split(fields: dict[str, Any], schema: ChatSchema, limits: Limits) -> Split:
