@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 
@@ -16,6 +16,7 @@ from .inflate import BodyLimit, inflate, looks_compressed
 from .stalls import Patience, Transfer
 
 Context = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
 
 
 class GrpcMessages:
@@ -27,8 +28,7 @@ class GrpcMessages:
         self, call: Call, context: Context, limit: BodyLimit, patience: Patience = Patience.TIMEOUT
     ) -> bytes | None:
         """The next message, inflated. None if the client sends no more."""
-        message = await self._calls.unless_stalled(context.read(), patience, None, call.is_keyless)
-        if not isinstance(message, bytes):
+        if (message := await self._receive(call, context, patience)) is None:
             return None
         limit.check(len(message))
         call.holding.resize(len(message))
@@ -36,15 +36,12 @@ class GrpcMessages:
 
     async def read_end(self, call: Call, context: Context) -> None:
         """For a call that stays open: gRPC would hold a second message for as long as it lasts."""
-        reading = context.read()
-        message = await self._calls.unless_stalled(reading, Patience.TIMEOUT, None, call.is_keyless)
-        if isinstance(message, bytes):
+        if await self._receive(call, context, Patience.TIMEOUT) is not None:
             raise RequestError("The method takes one message, and the call has more.")
 
     async def write(self, context: Context, message: bytes) -> None:
         """Raises `RequestError` if the client has stopped reading."""
-        writing = asyncio.create_task(context.write(message))
-        writing.add_done_callback(_ignore_a_lost_client)
+        writing = _in_a_task(context.write(message))
         try:
             await self._calls.unless_stalled(asyncio.shield(writing), Patience.TIMEOUT)
         except RequestError:
@@ -77,6 +74,12 @@ class GrpcMessages:
             if not self._streams_by_connection[peer]:
                 del self._streams_by_connection[peer]
 
+    async def _receive(self, call: Call, context: Context, patience: Patience) -> bytes | None:
+        """grpcio never frees the message of a cancelled read, so a read goes on to its end."""
+        reading = asyncio.shield(_in_a_task(context.read()))
+        message = await self._calls.unless_stalled(reading, patience, None, call.is_keyless)
+        return message if isinstance(message, bytes) else None
+
     def _hang_up_unless_it_leaves(self, writing: asyncio.Task[None], peer: str) -> None:
         """A call's status waits behind its unread message, and grpcio cannot cancel one call.
 
@@ -99,7 +102,13 @@ async def refuse(call: Call, context: Context, error: RequestError) -> NoReturn:
     await context.abort(status.code, status.details, status.trailing_metadata)
 
 
-def _ignore_a_lost_client(writing: asyncio.Task[None]) -> None:
-    """Or asyncio would log the failure of a write that nothing waits for any more."""
-    if not writing.cancelled():
-        writing.exception()
+def _in_a_task(transfer: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(transfer)
+    task.add_done_callback(_ignore_a_lost_client)
+    return task
+
+
+def _ignore_a_lost_client(transfer: asyncio.Task[Any]) -> None:
+    """Or asyncio would log the failure of a read or write that nothing waits for any more."""
+    if not transfer.cancelled():
+        transfer.exception()

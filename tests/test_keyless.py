@@ -7,6 +7,8 @@ import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from tokenside.core.settings import ServerSettings
+
 from .support.bodies import chat
 from .support.memory import watch_peak
 from .support.processes import wait_for
@@ -85,7 +87,7 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_freed(pair):
     with own_connection(pair) as channel:
         calls = [channel.unary_unary(CHECK).future(bytes(4 * MIB)) for _ in range(250)]
         assert {call.code() for call in calls} == {grpc.StatusCode.RESOURCE_EXHAUSTED}
-    assert peak_mib() < 400
+    assert peak_mib() < ServerSettings().budget_bytes / MIB
     wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)
 
 
