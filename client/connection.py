@@ -1,16 +1,20 @@
 """What all the clients share: the channel, the key, and one kind of error."""
 
+import asyncio
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from .replicas import is_a_pool, name_of
 
+T = TypeVar("T")
+
+_SECONDS_FOR_A_LATE_REPLY = 0.1
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # One image's tensors can be 48 MB.
     ("grpc.lb_policy_name", "round_robin"),  # Over all the addresses of a DNS name.
@@ -55,6 +59,23 @@ def call_errors() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise CallError(error) from None
+
+
+async def reply_of(call: Awaitable[T]) -> T:
+    """Waits for a unary call of `grpc.aio`. Raises `CallError`.
+
+    grpcio never frees a reply that arrives just as its call is cancelled. So the caller of a
+    cancelled call goes on at once, but the call gets a moment in which to end by itself.
+    """
+    waiting = asyncio.ensure_future(call)
+    try:
+        with call_errors():
+            return await asyncio.shield(waiting)
+    except asyncio.CancelledError:
+        # asyncio would log an error that nothing has looked at.
+        waiting.add_done_callback(lambda _: waiting.cancelled() or waiting.exception())
+        waiting.get_loop().call_later(_SECONDS_FOR_A_LATE_REPLY, waiting.cancel)
+        raise
 
 
 class _Settings:

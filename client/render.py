@@ -10,7 +10,7 @@ from tokenside.v1.render_pb2_grpc import RenderServiceStub
 from tokenside.v1.request_pb2 import Chat, Completion
 
 from .api_shapes import Api, NoRequest, UnclearApi, api_of
-from .connection import Async, Blocking, call_errors
+from .connection import Async, Blocking, call_errors, reply_of
 
 Body = Mapping[str, Any] | bytes
 """An OpenAI-style request: a dict, or its JSON."""
@@ -74,54 +74,46 @@ class AsyncRenderClient(Async):
     _stub_class = RenderServiceStub
 
     async def chat(self, request: Body | Chat, **options: Any) -> RenderedPrompt:
-        with call_errors():
-            return (await self._stub.RenderChat(_chat(request, options), **self._how)).prompt
+        call = self._stub.RenderChat(_chat(request, options), **self._how)
+        return (await reply_of(call)).prompt
 
     async def completion(self, request: Body | Completion, **options: Any) -> list[RenderedPrompt]:
-        with call_errors():
-            reply = await self._stub.RenderCompletion(_completion(request, options), **self._how)
-        return list(reply.prompts)
+        call = self._stub.RenderCompletion(_completion(request, options), **self._how)
+        return list((await reply_of(call)).prompts)
 
     async def messages(self, request: Body, **options: Any) -> RenderedPrompt:
-        with call_errors():
-            return (
-                await self._stub.RenderMessages(_messages(request, options), **self._how)
-            ).prompt
+        call = self._stub.RenderMessages(_messages(request, options), **self._how)
+        return (await reply_of(call)).prompt
 
     async def responses(self, request: Body, **options: Any) -> RenderedPrompt:
-        with call_errors():
-            return (
-                await self._stub.RenderResponses(_responses(request, options), **self._how)
-            ).prompt
+        call = self._stub.RenderResponses(_responses(request, options), **self._how)
+        return (await reply_of(call)).prompt
 
     async def batch(
         self, chats: Iterable[Body | Chat | pb.BatchItem], **options: Any
     ) -> list[pb.BatchResult]:
-        with call_errors():
-            return list((await self._stub.RenderBatch(_batch(chats, options), **self._how)).results)
+        call = self._stub.RenderBatch(_batch(chats, options), **self._how)
+        return list((await reply_of(call)).results)
 
     async def tokenize(
         self, text: str, *, add_special_tokens: bool = True, model: str = ""
     ) -> list[int]:
         request = pb.TokenizeRequest(model=model, text=text, add_special_tokens=add_special_tokens)
-        with call_errors():
-            return (await self._stub.Tokenize(request, **self._how)).token_ids[:]
+        return (await reply_of(self._stub.Tokenize(request, **self._how))).token_ids[:]
 
     async def detokenize(
         self, ids: Iterable[int], *, pieces: bool = False, model: str = ""
     ) -> pb.DetokenizeResponse:
         request = pb.DetokenizeRequest(model=model, token_ids=ids, return_pieces=pieces)
-        with call_errors():
-            return await self._stub.Detokenize(request, **self._how)
+        return await reply_of(self._stub.Detokenize(request, **self._how))
 
     async def model_info(self, model: str = "") -> pb.GetModelInfoResponse:
-        with call_errors():
-            return await self._stub.GetModelInfo(pb.GetModelInfoRequest(model=model), **self._how)
+        request = pb.GetModelInfoRequest(model=model)
+        return await reply_of(self._stub.GetModelInfo(request, **self._how))
 
     async def call_route(self, path: str, body: Body = b"") -> bytes:
         request = pb.CallRouteRequest(path=path, body_json=_json(body))
-        with call_errors():
-            return (await self._stub.CallRoute(request, **self._how)).body_json
+        return (await reply_of(self._stub.CallRoute(request, **self._how))).body_json
 
 
 def _chat(request: Body | Chat, options: dict[str, Any]) -> pb.RenderChatRequest:

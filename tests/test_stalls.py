@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 from tokenside.client import AsyncRenderClient, CallError
 from tokenside.core.errors import RequestError
+from tokenside.core.heap import release_freed_memory
 from tokenside.core.settings import ServerSettings
 from tokenside.serving.budget import Budget, Holding
 from tokenside.serving.calls import Calls
@@ -158,6 +159,47 @@ def test_the_body_of_an_abandoned_call_is_freed_at_once(sidecar, how):
             abandon(never_answered.encode())
     assert finished(sidecar) >= ended + 35
     assert peak_mib() < 60
+
+
+def test_bursts_that_overload_the_server_leave_no_memory_behind(sidecar):
+    front, method = sidecar.processes()[0], sidecar.client.channel.unary_unary(METHOD)
+    before = front.memory_info().rss
+
+    def growth_after_a_burst():
+        calls = [method.future(bytes(8 * MIB)) for _ in range(50)]
+        assert grpc.StatusCode.RESOURCE_EXHAUSTED in {call.code() for call in calls}
+        time.sleep(0.3)
+        return front.memory_info().rss - before
+
+    for _ in range(6):
+        growth_after_a_burst()
+    # gRPC's buffers differ from one burst to the next, but a leak would never shrink.
+    wait_for(lambda: growth_after_a_burst() < 80 * MIB)
+
+
+def test_the_async_client_frees_a_reply_that_arrives_as_its_call_is_cancelled(sidecar):
+    def resident_bytes():
+        gc.collect()
+        release_freed_memory()
+        return psutil.Process().memory_info().rss
+
+    async def run(late, **tensors):
+        async with AsyncRenderClient(sidecar.address) as client:
+            await client.chat(late, **tensors)
+            before = resident_bytes()
+            for _ in range(8):
+                ended, call = finished(sidecar), asyncio.create_task(client.chat(late, **tensors))
+                await asyncio.sleep(0.05)
+                # This blocks the loop, so the reply has come and nothing has read it.
+                wait_for(lambda ended=ended: finished(sidecar) > ended and not held(sidecar))
+                call.cancel()
+                await asyncio.sleep(0.05)
+                assert call.cancelled()
+            return resident_bytes() - before
+
+    with MediaHost() as host:
+        late = look(host.url(picture((1920, 1080)), delay=0.4))
+        assert asyncio.run(run(late, media_payload=pb.MEDIA_PAYLOAD_TENSORS)) < 50 * MIB
 
 
 def test_what_a_dropped_client_held_is_freed_with_no_collection():
