@@ -9,9 +9,10 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from tokenside.core.settings import ServerSettings
 
+from .support import folders
 from .support.bodies import chat
 from .support.memory import watch_peak
-from .support.processes import wait_for
+from .support.processes import Sidecar, wait_for
 from .support.setups import on
 from .support.stallers import CHECK, REFLECT, WATCH, half_sent_grpc
 
@@ -91,15 +92,16 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_freed(pair):
     wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)
 
 
-@on("smollm2")
-def test_a_probe_is_not_blamed_for_the_memory_of_a_large_request(pair):
+def test_a_probe_is_not_blamed_for_the_memory_of_a_large_request():
     def late_message():
         time.sleep(0.2)
         yield b""
 
-    front = pair.sidecar.processes()[0]
-    idle = front.memory_info().rss
-    with closing(half_sent_grpc(pair.sidecar.address, 120 * MIB)), own_connection(pair) as channel:
-        wait_for(lambda: front.memory_info().rss > idle + 80 * MIB)
-        assert channel.stream_unary(CHECK)(late_message(), timeout=60) == SERVING
-    wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)
+    # A sidecar that has served floods would put the request into memory that they have freed.
+    with Sidecar(folders.SMOLLM) as sidecar:
+        front, check = sidecar.processes()[0], sidecar.client.channel.stream_unary(CHECK)
+        idle = front.memory_info().rss
+        with closing(half_sent_grpc(sidecar.address, 120 * MIB)):
+            wait_for(lambda: front.memory_info().rss > idle + 80 * MIB)
+            assert check(late_message(), timeout=60) == SERVING
+        wait_for(lambda: front.memory_info().rss < idle + 50 * MIB)
