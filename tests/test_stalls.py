@@ -11,6 +11,7 @@ import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import grpc
 import psutil
@@ -183,12 +184,13 @@ def test_the_async_client_frees_a_reply_that_arrives_as_its_call_is_cancelled(si
         release_freed_memory()
         return psutil.Process().memory_info().rss
 
-    async def run(late, **tensors):
+    async def growth_after_cancelled_calls(slow_chat):
         async with AsyncRenderClient(sidecar.address) as client:
-            await client.chat(late, **tensors)
+            render = partial(client.chat, slow_chat, media_payload=pb.MEDIA_PAYLOAD_TENSORS)
+            await render()
             before = resident_bytes()
             for _ in range(8):
-                ended, call = finished(sidecar), asyncio.create_task(client.chat(late, **tensors))
+                ended, call = finished(sidecar), asyncio.create_task(render())
                 await asyncio.sleep(0.05)
                 # This blocks the loop, so the reply has come and nothing has read it.
                 wait_for(lambda ended=ended: finished(sidecar) > ended and not held(sidecar))
@@ -198,8 +200,8 @@ def test_the_async_client_frees_a_reply_that_arrives_as_its_call_is_cancelled(si
             return resident_bytes() - before
 
     with MediaHost() as host:
-        late = look(host.url(picture((1920, 1080)), delay=0.4))
-        assert asyncio.run(run(late, media_payload=pb.MEDIA_PAYLOAD_TENSORS)) < 50 * MIB
+        slow_chat = look(host.url(picture((1920, 1080)), delay=0.4))
+        assert asyncio.run(growth_after_cancelled_calls(slow_chat)) < 50 * MIB
 
 
 def test_what_a_dropped_client_held_is_freed_with_no_collection():
