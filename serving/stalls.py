@@ -44,7 +44,8 @@ class Transfer(msgspec.Struct, eq=False):
 class Stalls:
     def __init__(self, budget: Budget, timeout: float) -> None:
         self._budget, self._timeout = budget, timeout
-        self._open: set[Transfer] = set()
+        self._open: dict[Transfer, None] = {}
+        """The oldest first."""
         self._clock, self._growth = 0.0, Growth(budget)
         self._message_began = asyncio.Event()
 
@@ -56,7 +57,7 @@ class Stalls:
         is_keyless: bool = False,
     ) -> Transfer:
         transfer = Transfer(drop, self._clock, size, patience, is_keyless, self._budget.uncounted)
-        self._open.add(transfer)
+        self._open[transfer] = None
         if size is None:
             self._message_began.set()
         return transfer
@@ -64,10 +65,10 @@ class Stalls:
     def begin_again(self, transfer: Transfer) -> None:
         """For a `drop` that gives its client more time."""
         transfer.began = self._clock
-        self._open.add(transfer)
+        self._open[transfer] = None
 
     def end(self, transfer: Transfer) -> None:
-        self._open.discard(transfer)
+        self._open.pop(transfer, None)
 
     async def watch(self) -> None:
         budget, refusals = self._budget, 0
@@ -96,10 +97,11 @@ class Stalls:
         """gRPC does not say how much of a message has come, so the process's growth must."""
         requests = [one for one in arriving if not one.is_keyless]
         keyless = [one for one in arriving if one.is_keyless]
-        is_alone = len(requests) <= 1 and not self._budget.held_by_large
-        is_full = self._growth.bytes > self._budget.limit * REQUESTS_SHARE and not is_alone
         blamed = [one for one in keyless if self._is_to_blame(one, bool(requests))]
-        return requests + blamed if is_full else blamed
+        if self._growth.bytes <= self._budget.limit * REQUESTS_SHARE:
+            return blamed
+        # One large call may pass the budget, and the newest is the least likely to have stalled.
+        return blamed + (requests if self._budget.held_by_large else requests[:-1])
 
     def _is_to_blame(self, keyless: Transfer, requests_arrive: bool) -> bool:
         """A health probe is spared briefly if the growth came before it, or may be a request's."""

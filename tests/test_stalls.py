@@ -111,6 +111,11 @@ def test_half_sent_grpc_messages(sidecar, stalled, method):
     assert len(clients) * 30 > 2 * MOST_GROWTH_MIB  # Which the fixture holds the server to.
 
 
+def test_a_large_request_takes_the_room_of_a_half_sent_grpc_message(sidecar, stalled):
+    stalled(half_sent_grpc(sidecar.address, 30 * MIB))
+    assert sidecar.client.chat(LARGE).token_ids
+
+
 def test_a_half_sent_grpc_message_is_dropped_even_if_there_is_room(sidecar, stalled):
     dropped = "tokenside_requests_total", "DEADLINE_EXCEEDED", "RenderChat"
     before = sidecar.metrics()[dropped]
