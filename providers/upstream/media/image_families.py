@@ -154,7 +154,7 @@ class Family:
     has_all_metadata: bool = True
     """Whether `metadata` gives all that a caller gets with the payload of that name."""
     tested: bool = True
-    """In a tested family, an image's layout and hash are known not to depend on other images."""
+    """In a tested family, an image's layout is known not to depend on other images."""
 
     def takes(self, options: Json, servers: Json) -> bool:
         """How a request's options combine with others of the server's is not known."""

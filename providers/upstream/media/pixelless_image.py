@@ -17,16 +17,9 @@ class PixellessImage(Image.Image):
         self.loader = loader
         self.decode_reason = decode_reason
         """Why the file must be decoded to be judged. Until then its size is only a guess."""
-        self._hashed: tuple[object, str] | None = None
 
     def set_decoded_size(self, size: tuple[int, int]) -> None:
         self._size, self.decode_reason = size, ""
-
-    def hash_for(self, options: object) -> str | None:
-        return self._hashed[1] if self._hashed and self._hashed[0] == options else None
-
-    def keep_hash(self, options: object, image_hash: str) -> None:
-        self._hashed = options, image_hash
 
 
 def is_pixelless(item: object) -> bool:

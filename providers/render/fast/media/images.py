@@ -17,7 +17,6 @@ from ....upstream.media.image_loader import loads_plainly
 from ....upstream.media.light_processor import LightProcessor
 from ....upstream.media.media_hashes import media_hashes
 from ....upstream.media.pixelless_image import needs_decoding
-from ...memory.plain_data import exact_bytes
 from ...run import Run
 from .decoded_sizes import DecodedSizes
 from .expansions import Expansion, Expansions, check_fit
@@ -83,23 +82,7 @@ class ImageLayouts:
         return self._expansions.of(sizes, options, run.report)
 
     def _hashes(self, prompt: Json, options: Json) -> list[str]:
-        """An image that comes back with its message keeps its hash."""
         images, media_options = prompt["multi_modal_data"]["image"], prompt.get("media_io_kwargs")
         uuids = (prompt.get("multi_modal_uuids") or {}).get("image") or [None] * len(images)
-
-        def hashes_of(some: list[Any], their_uuids: list[str | None]) -> list[str]:
-            by_modality = {"image": some}, {"image": their_uuids}
-            return media_hashes(self._processor, *by_modality, options, media_options)["image"]
-
-        if not self.family.tested:
-            return hashes_of(images, uuids)
-        key = exact_bytes((options, media_options))
-        hashes: list[Any] = [None if one is None else one.media.hash_for(key) for one in images]
-        if new := [index for index, known in enumerate(hashes) if known is None]:
-            some, their_uuids = [images[at] for at in new], [uuids[at] for at in new]
-            made = hashes_of(some, their_uuids)
-            for index, image, image_hash in zip(new, some, made, strict=True):
-                hashes[index] = image_hash
-                if image is not None:
-                    image.media.keep_hash(key, image_hash)
-        return hashes
+        by_modality = {"image": images}, {"image": uuids}
+        return media_hashes(self._processor, *by_modality, options, media_options)["image"]
