@@ -3,7 +3,6 @@
 import inspect
 from contextlib import suppress
 from functools import wraps
-from operator import itemgetter
 from time import time
 from typing import Any
 
@@ -86,18 +85,14 @@ class TemplateCalls:
         self, turns: list[Json], params: ChatParams, last: TemplateCall | None
     ) -> TemplateCall:
         """Raises `StepAside` if transformers would do more than render the template."""
-        minute = time() // 60
-        # A tokenizer's own step may read the clock, so its result is not used for long.
-        known = last if last and last.params is params and last.minute == minute else None
-        # vLLM changes the turns only if one of them is a developer's.
-        if known and turns and "developer" not in map(itemgetter("role"), turns):
-            return replace(known, turns=turns)
         asked = params.get_apply_chat_template_kwargs()
         variables = safe_apply_chat_template(self._config, self._recorder, turns, **asked)
-        if not (turns := variables.pop("conversation")):
+        turns, minute = variables.pop("conversation"), time() // 60
+        if not turns:
             raise StepAside("request")
-        if known:
-            return replace(known, turns=turns)
+        # A tokenizer's own step may read the clock, so its result is not used for long.
+        if last and last.params is params and last.minute == minute:
+            return replace(last, turns=turns)
         if self._own_step:
             variables = self._after_own_step(variables)
         source, tools = variables.pop("chat_template"), variables.pop("tools")
