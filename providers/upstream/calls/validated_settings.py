@@ -51,8 +51,6 @@ _NO_LIMITS = TokenizeParams(max_total_tokens=None)
 
 def with_placeholder_conversation(api: Api, body: Json, tool_changes: list[Json]) -> Json:
     """`tool_changes` are the real conversation's messages or items that add or remove tools."""
-    if api == "responses" and not tool_changes:
-        return body | {"input": "a"}  # pydantic would try an item against thirty kinds.
     messages = [*tool_changes, {"role": "user", "content": "a"}]
     return body | {"input" if api == "responses" else "messages": messages}
 
