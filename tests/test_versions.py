@@ -48,8 +48,8 @@ def test_each_list_of_versions_is_the_same():
             assert f"vllm=={version}" in lock.read_text().split()
     assert f"NEWEST_VLLM := {TESTED[-1]}\n" in (ROOT / "Makefile").read_text()
     assert f"ARG VLLM={TESTED[-1]}\n" in (ROOT / "Dockerfile").read_text()
-    in_ci = re.findall(r"VLLM=(\S+) make test-encoders", (ROOT / ".ci/run").read_text())
-    assert in_ci == list(TESTED[:-1])
+    in_ci = re.search(r"for version in (.*);", (ROOT / ".ci/run").read_text())
+    assert in_ci[1].split() == list(TESTED[:-1])
 
 
 @pytest.mark.skipif(INSTALLED.public not in TESTED, reason="it has no digests")
