@@ -14,7 +14,7 @@ from tokenside.v1.prompt_pb2 import RenderedPrompt
 
 from .support import faulty_parser, folders
 from .support.bodies import chat, prose, tool
-from .support.engines import Generator, KvEvents, ids_of, text_of, together
+from .support.engines import Generator, KvEvents, ids_of, make_adapter, text_of, together
 from .support.folders import SMOLLM
 from .support.processes import Sidecar, http_call, tokenside, wait_for
 from .support.setups import HERMES
@@ -24,10 +24,9 @@ QUESTIONS = ["What is the capital of France?", "Count from one to ten.", prose()
 ENDLESS = {"max_tokens": 2000, "logit_bias": {2: -100}}
 REFERENCE = """
 import json, sys, torch
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-name, questions, folder = json.load(sys.stdin)
+name, questions = json.load(sys.stdin)
 torch.set_num_threads(1)
 tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -39,14 +38,6 @@ for question in questions:
     output = model.generate(**inputs, do_sample=False, max_new_tokens=16)
     answers.append(output[0, inputs["input_ids"].shape[1] :].tolist())
 print(json.dumps(answers))
-
-torch.manual_seed(0)
-layer = "base_model.model.model.layers.0.self_attn.o_proj"
-shapes = {"A": (8, 576), "B": (576, 8)}
-weights = {f"{layer}.lora_{name}.weight": torch.randn(shape) for name, shape in shapes.items()}
-save_file(weights, f"{folder}/adapter_model.safetensors")
-config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"]}
-json.dump(config, open(f"{folder}/adapter_config.json", "w"))
 """
 
 
@@ -74,11 +65,12 @@ class Rig:
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
-    order = json.dumps([SMOLLM, QUESTIONS, str(folder)])
+    order = json.dumps([SMOLLM, QUESTIONS])
     expected = json.loads(
         subprocess.check_output([sys.executable, "-c", REFERENCE], input=order, text=True)
     )
-    events, shared = KvEvents(folder), (*HERMES, "--lora-modules", f"noise={folder}")
+    events, adapter = KvEvents(folder), make_adapter(folder / "noise")
+    shared = *HERMES, "--lora-modules", f"noise={adapter}"
     own = ["--enable-lora", "--lora-target-modules", "o_proj", "--max-concurrency", "4"]
     own += ["--max-model-len", "2400", "--max-num-batched-tokens", "200", "--max-num-seqs", "8"]
     own += ["--override-generation-config", '{"temperature": 0}', *events.flags]
