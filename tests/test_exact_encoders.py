@@ -104,6 +104,14 @@ def test_a_python_class_makes_its_own_cuts_and_takes_its_own_step(pair):
     assert len(pair.renders(with_thought)["token_ids"]) > len(pair.renders(without)["token_ids"])
 
 
+@on("kimi-k2")
+def test_a_python_class_counts_no_more_text_at_once_than_the_limit(pair):
+    plain = prose()[:450_000].replace("<", " ")
+    with pytest.raises(CallError, match="--max-slow-text-mb"):
+        pair.client.chat(chat(plain * 8), omit_token_ids=True)
+    pair.renders(chat("Hi"))
+
+
 @on("kimi")
 def test_a_model_with_vision_chunks_resumes_its_text(pair):
     assert {"template", "history"} <= pair.paths_on

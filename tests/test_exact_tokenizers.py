@@ -1,6 +1,7 @@
 """Each kind of tokenizer, run on a text's segments, against itself on the whole text."""
 
 from array import array
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -33,16 +34,44 @@ def llama(normalized=False, **options):
     return vocabularies.sentencepiece(None, marks(normalized), **options)
 
 
-# A name: how it is built, and whether fastokens runs it.
+def words(**own_methods):
+    """A Python class that knows few words. Any other word is a token outside its vocabulary."""
+    from transformers import PythonBackend
+
+    ids = {"?": 0, "a": 1, "Word": 2}
+    methods = {
+        "vocab_size": len(ids),
+        "get_vocab": lambda self: ids | self.added_tokens_encoder,
+        "_tokenize": lambda _, text: text.split(),
+        "_convert_token_to_id": lambda _, token: ids.get(token, 0),
+    }
+    tokenizer = type("Words", (PythonBackend,), methods | own_methods)()
+    tokenizer.add_tokens(marks())
+    return tokenizer
+
+
+def repeats_unknown(tokenizer, tokens):
+    """Gives an "a" another ID after an "a"."""
+    from transformers import PythonBackend
+
+    if not isinstance(tokens, str):
+        is_repeat = [one == last == "a" for last, one in pairwise(["", *tokens])]
+        tokens = ["?" if repeat else one for one, repeat in zip(tokens, is_repeat, strict=True)]
+    return PythonBackend.convert_tokens_to_ids(tokenizer, tokens)
+
+
+# A name: how it is built, and what runs it on a new segment.
 KINDS = {
-    "a mark before the text": (lambda: llama(True, legacy=False), True),
-    "a mark after each added token": (lambda: llama(legacy=True), True),
-    "the same, with a normalized token": (lambda: llama(True, legacy=True), False),
-    "no mark": (lambda: llama(add_prefix_space=False), True),
-    "a Python class": (lambda: loaded("kimi-k2"), False),
-    "the same, with a token inside another": (lambda: loaded("kimi-k2", ["<<think>a"]), False),
-    "Unigram": (lambda: loaded("google-t5/t5-small"), False),
-    "WordPiece": (lambda: loaded("google-bert/bert-base-cased"), False),
+    "a mark before the text": (lambda: llama(True, legacy=False), "native"),
+    "a mark after each added token": (lambda: llama(legacy=True), "native"),
+    "the same, with a normalized token": (lambda: llama(True, legacy=True), "stock"),
+    "no mark": (lambda: llama(add_prefix_space=False), "native"),
+    "a Python class": (lambda: loaded("kimi-k2"), "python"),
+    "the same, with a token inside another": (lambda: loaded("kimi-k2", ["<<think>a"]), "python"),
+    "a class with unknown words": (words, "python"),
+    "a class that converts lists": (lambda: words(convert_tokens_to_ids=repeats_unknown), "stock"),
+    "Unigram": (lambda: loaded("google-t5/t5-small"), "stock"),
+    "WordPiece": (lambda: loaded("google-bert/bert-base-cased"), "stock"),
 }
 
 
@@ -53,18 +82,16 @@ def test_segments_give_the_tokens_of_the_whole(kind):
     from tokenside.providers.render.fast.tokens.segments import Segments
     from tokenside.providers.render.fast.tokens.text_tokenizer import TextTokenizer
     from tokenside.providers.render.memory.conversation_cache import NOT_CACHED
-    from tokenside.providers.upstream.encoders.tokenizers import with_quick_split
 
-    build, is_native = KINDS[kind]
+    build, runner = KINDS[kind]
     texts = TextTokenizer(stock := build())
-    assert bool(texts.native) == is_native
-    assert (with_quick_split(stock) is not None) == (kind == "a Python class")
-    slow, segments, counts = with_quick_split(stock) or stock, Segments(texts.cuts()), []
+    assert (bool(texts.native), bool(texts.in_python)) == (runner == "native", runner == "python")
+    segments, counts = Segments(texts.cuts()), []
 
-    def encode(text):
-        if texts.native:
-            return texts.native.encode(text)
-        return pack(slow(text, add_special_tokens=False).input_ids)
+    def as_stock(text):
+        return pack(stock(text, add_special_tokens=False).input_ids)
+
+    encode = texts.native.encode if texts.native else texts.in_python or as_stock
 
     @settings(max_examples=examples(250))
     @given(st.lists(st.lists(st.sampled_from(PARTS), max_size=5).map("".join), min_size=1))

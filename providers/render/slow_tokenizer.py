@@ -75,10 +75,9 @@ def guard_tokenizer(
         """Gives the prompt its IDs, if it is a long one that is only to be counted."""
         if "prompt_token_ids" in prompt or type(text := prompt.get("prompt")) is not str:
             return
-        current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
+        is_long = not admits_slow_text(text, context, limits)
         is_whole = params.truncate_prompt_tokens is None
         is_a_count = is_whole and count_limit is not None and not params.return_token_offsets
-        is_long = len(text[: most_bytes + 1].encode(errors="replace")) > most_bytes
         is_a_long_count = is_a_count and may_cut and len(text) > _LONG_COUNT_CHARS
         if is_a_long_count and (ids := in_parts(prompt, params)):
             prompt["prompt_token_ids"] = ids
@@ -109,6 +108,13 @@ def guard_tokenizer(
 
     copy_context().run(try_out)
     renderer.tokenize_prompt, renderer.tokenize_prompt_async = tokenize, tokenize_async
+
+
+def admits_slow_text(text: str, context: int, limits: Limits) -> bool:
+    """Whether it is within `--max-slow-text-mb`. Also tells the supervisor how long it may take."""
+    current_media().supervisor.expect(len(text) * _SECONDS_A_CHARACTER)
+    most_bytes = _most_bytes(context, limits)
+    return len(text[: most_bytes + 1].encode(errors="replace")) <= most_bytes
 
 
 def check_offsets(prompts: list[Any], context: int, limits: Limits) -> None:

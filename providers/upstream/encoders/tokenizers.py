@@ -1,7 +1,5 @@
 """Whether a model's tokenizer and its renderer treat a text as transformers and vLLM do."""
 
-import re
-from types import SimpleNamespace
 from typing import Any
 
 from transformers import PythonBackend, TokenizersBackend
@@ -10,7 +8,6 @@ from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 
 from ....core.fast_paths import StepAside
 from ....core.requests import Json
-from ..copies import shallow_copy
 from ..followed.known_code import require_known
 from ..version import at_least
 
@@ -43,21 +40,6 @@ def require_cutting_at_added_tokens(tokenizer: Any) -> None:
         require_known("tokenizer/python")
         if any(token.single_word for token in tokenizer.added_tokens_decoder.values()):
             raise StepAside("an added token of the model's tokenizer may join its neighbours")
-
-
-def with_quick_split(tokenizer: Any) -> Any:
-    """A copy of a Python tokenizer that finds added tokens with a pattern. None if there is none.
-
-    transformers walks a trie for each character, which takes a third of such a tokenizer's time.
-    The two agree unless one token contains another.
-    """
-    tokens = tokenizer.tokens_trie._tokens if isinstance(tokenizer, PythonBackend) else ()
-    all_of_them = "\0".join(tokens)
-    if not tokens or any(all_of_them.count(token) > 1 for token in tokens):
-        return None
-    split, twin = re.compile(f"({'|'.join(map(re.escape, tokens))})").split, shallow_copy(tokenizer)
-    twin.tokens_trie = SimpleNamespace(split=lambda text: list(filter(None, split(text))))
-    return twin
 
 
 def only_wraps(kind: type) -> bool:

@@ -13,6 +13,7 @@ from .....core.fast_paths import StepAside
 from .....core.packed_ids import PackedIds, pack
 from .....core.requests import Json
 from ....upstream.copies import shallow_copy
+from ....upstream.encoders.python_tokenizer import python_encoder
 from ....upstream.encoders.tokenizers import added_tokens_of, require_cutting_at_added_tokens
 from ...run import Run
 from .cuts import Cuts
@@ -29,7 +30,8 @@ class TextTokenizer:
         require_cutting_at_added_tokens(stock)
         self._stock, self._cuts_left = stock, stock.truncation_side == "left"
         self.native = _native_or_none(stock)
-        """If None, the stock tokenizer takes each new segment."""
+        self.in_python = python_encoder(stock)
+        """If this and `native` are both None, the stock tokenizer takes each new segment."""
         wrapped, bare = (pack(stock("a", add_special_tokens=on).input_ids) for on in (True, False))
         self.before, bare, self.after = wrapped.partition(bare)
         if not bare:

@@ -10,11 +10,11 @@ from .....core.errors import RequestError
 from .....core.fast_paths import StepAside
 from .....core.packed_ids import PackedIds, pack
 from .....core.requests import Json
-from ....upstream.encoders.tokenizers import truncation_keeps_special_tokens, with_quick_split
+from ....upstream.encoders.tokenizers import truncation_keeps_special_tokens
 from ...long_text import PromptEncoder, context_of, past_the_context
 from ...memory.conversation_cache import CachedConversation
 from ...run import Run
-from ...slow_tokenizer import tokenizing_with
+from ...slow_tokenizer import admits_slow_text
 from .segments import Segments
 from .text_tokenizer import TextTokenizer
 
@@ -37,7 +37,6 @@ class FastTokenizer:
     def __init__(self, renderer: BaseRenderer, texts: TextTokenizer) -> None:
         self._renderer, self._stock, self._texts = renderer, renderer.tokenizer, texts
         self._keeps_special_tokens = truncation_keeps_special_tokens(renderer)
-        self._for_segments = with_quick_split(self._stock)
         self._segments = Segments(texts.cuts())
 
     def encode(
@@ -59,7 +58,7 @@ class FastTokenizer:
             and sum(map(len, pieces)) > _CHARS_A_TOKEN * (params.max_total_tokens or 0)
         ):
             raise StepAside("truncation")  # Only the guard of the slow tokenizer would bound it.
-        one_segment = partial(self._natively, run) if is_native else self._slowly
+        one_segment = partial(self._natively if is_native else self._slowly, run)
         bounds = context_of(params), run.media, run.count_limit
         encode = PromptEncoder(one_segment, *bounds, may_cut=is_native).encode
         most_bytes = 4 * limit if limit and not truncating else inf
@@ -82,13 +81,18 @@ class FastTokenizer:
             return self._texts.native.encode(segment)
         except ValueError:  # A byte with no token, which the stock tokenizer drops.
             run.stepped_aside("tokenizer", "text")
-            return self._slowly(segment)
+            return self._slowly(run, segment)
 
-    def _slowly(self, segment: str) -> bytes:
+    def _slowly(self, run: Run, segment: str) -> bytes:
+        """A segment that is too long for the guard sends it the whole prompt, to judge."""
+        if encode := self._texts.in_python:
+            context = self._renderer.model_config.max_model_len
+            if not admits_slow_text(segment, context, run.media.limits):
+                raise StepAside("text")
+            return encode(segment)
         try:
-            with tokenizing_with(self._for_segments):
-                prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
-        except RequestError:  # The segment is too long for the guard, which must see the whole.
+            prompt = self._renderer.tokenize_prompt({"prompt": segment}, _AS_IT_IS)
+        except RequestError:
             raise StepAside("text") from None
         return pack(prompt["prompt_token_ids"])
 
