@@ -1,7 +1,7 @@
 """Runs a tokenizer that is a Python class, as Kimi's is, without transformers' loops around it.
 
-transformers walks a trie for each character, and makes two calls for each token. That takes more
-time than the model's own code, which still sees all the text between added tokens.
+transformers walks a trie for each character, and makes two calls for each token. That takes about
+as long as the model's own code, which still sees all the text between added tokens.
 """
 
 import re

@@ -84,7 +84,7 @@ class FastTokenizer:
             return self._slowly(run, segment)
 
     def _slowly(self, run: Run, segment: str) -> bytes:
-        """A segment that is too long for the guard sends it the whole prompt, to judge."""
+        """Steps aside if the segment is too long for the guard, which must then see the whole."""
         if encode := self._texts.in_python:
             context = self._renderer.model_config.max_model_len
             if not admits_slow_text(segment, context, run.media.limits):
