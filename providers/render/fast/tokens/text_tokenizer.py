@@ -30,8 +30,9 @@ class TextTokenizer:
         require_cutting_at_added_tokens(stock)
         self._stock, self._cuts_left = stock, stock.truncation_side == "left"
         self.native = _native_or_none(stock)
+        """The tokenizer as fastokens runs it, if it can."""
         self.in_python = python_encoder(stock)
-        """If this and `native` are both None, the stock tokenizer takes each new segment."""
+        """Encodes on a Python class. Without this or `native`, new segments take the stock call."""
         wrapped, bare = (pack(stock("a", add_special_tokens=on).input_ids) for on in (True, False))
         self.before, bare, self.after = wrapped.partition(bare)
         if not bare:
